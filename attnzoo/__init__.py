@@ -1,0 +1,58 @@
+"""Fast attention blocks for PyTorch, added to any residual network in one line."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that the command line answers without waiting for torch.
+_EXPORTS = {
+    "blocks": "BAM CA CBAM CSAM RCAM REMA RSAM SE Block Ghost",
+    "registry": "create list_blocks register",
+    "injection.inject": "SkippedSitesWarning inject",
+    "injection.sites": "Site find_sites",
+    "injection.lifecycle": "disabled eject freeze_host injected",
+    "injection.persistence": "load save",
+    "injection.ghostify": "ghostify",
+    "profiling.count": "profile",
+    "profiling.cost": "Profile",
+    "profiling.benchmark": "benchmark",
+    "profiling.timings": "Timings",
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+
+__all__ = sorted(_HOMES)
+
+if TYPE_CHECKING:
+    from attnzoo.blocks import *  # noqa: F403
+    from attnzoo.injection.ghostify import ghostify as ghostify
+    from attnzoo.injection.inject import SkippedSitesWarning as SkippedSitesWarning
+    from attnzoo.injection.inject import inject as inject
+    from attnzoo.injection.lifecycle import disabled as disabled
+    from attnzoo.injection.lifecycle import eject as eject
+    from attnzoo.injection.lifecycle import freeze_host as freeze_host
+    from attnzoo.injection.lifecycle import injected as injected
+    from attnzoo.injection.persistence import load as load
+    from attnzoo.injection.persistence import save as save
+    from attnzoo.injection.sites import Site as Site
+    from attnzoo.injection.sites import find_sites as find_sites
+    from attnzoo.profiling.cost import Profile as Profile
+    from attnzoo.profiling.count import profile as profile
+    from attnzoo.profiling.benchmark import benchmark as benchmark
+    from attnzoo.profiling.timings import Timings as Timings
+    from attnzoo.registry import create as create
+    from attnzoo.registry import list_blocks as list_blocks
+    from attnzoo.registry import register as register
+
+
+def __getattr__(name: str) -> Any:
+    if name == "sr":
+        return importlib.import_module("attnzoo.sr")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'attnzoo' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"attnzoo.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__", "sr"]

@@ -1,0 +1,43 @@
+"""Balanced attention, the BAM that the REMA paper compares with."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from attnzoo.blocks.base import Block, Device, gate_width
+from attnzoo.blocks.layers import MLP, Gate, conv, zero_if
+from attnzoo.primitives.gated import Gated
+from attnzoo.primitives.stencil import thin_conv
+
+
+class BAM(Block):
+    """A channel gate from spatial means beside a spatial gate from channel maxima.
+
+    `R` sets the MLP's width. For Park et al.'s BAM, see `BottleneckAM`.
+    """
+
+    paper = "Wang et al. 2021, BAM: A Balanced Attention Mechanism for Single Image Super Resolution"
+
+    def __init__(
+        self,
+        channels: int,
+        *,
+        R: float = 1 / 16,
+        identity: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(channels, identity, device)
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        hidden = gate_width(channels, R)
+        self.mlp = MLP(channels, hidden, identity, nn.PReLU(hidden, **factory), bias=False, **factory)
+        self.channel_gate = Gate(identity)
+        self.conv = zero_if(identity, conv(1, 1, 7, bias=False, **factory))
+        self.spatial_gate = Gate(identity)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = Gated(self.check(x))
+        mean, peak = y.spatial_mean_and_channel_max()
+        channel, spatial = self.channel_gate(self.mlp(mean)), self.spatial_gate(thin_conv(self.conv, peak))
+        return y.times(channel).times(spatial).tensor()

@@ -1,0 +1,21 @@
+"""Give a module from elsewhere an identity start."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from attnzoo.blocks.base import Block
+from attnzoo.blocks.layers import Blend
+
+
+class Blended(Block):
+    """x + α(inner(x) − x), with α learned from 0."""
+
+    def __init__(self, channels: int, inner: nn.Module, **factory: Any) -> None:
+        super().__init__(channels, True, factory.get("device"))
+        self.inner = inner
+        self.blend = Blend(**factory)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # The copy lets `inner` work in place.
+        return self.blend(self.check(x), self.inner(x.clone()))

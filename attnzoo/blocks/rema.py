@@ -1,0 +1,181 @@
+"""Rich elastic mixed attention and its two halves."""
+
+from typing import Any, Literal, get_args
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from attnzoo.blocks.base import Block, Device, elastic_width, positive_int
+from attnzoo.blocks.layers import MLP, Gate, conv, zero_if
+from attnzoo.messages import unknown
+from attnzoo.primitives.conv3 import conv3
+from attnzoo.primitives.enlarged import convolve_enlarged
+from attnzoo.primitives.gated import CHANNELS, SPACE, Gated, gated_sum
+from attnzoo.primitives.layout import for_convolutions, laid_out_like
+from attnzoo.primitives.resampling import mean_of_resized, resize, shrink
+from attnzoo.primitives.routing import is_stock, may_rewrite
+from attnzoo.primitives.stencil import thin_conv
+
+_PAPER = "REMA: A Rich Elastic Mixed Attention Module for Single Image Super-Resolution, 2024"
+
+Order = Literal["parallel", "rsam_rcam", "rcam_rsam"]
+
+
+class _Path(nn.Module):
+    """One of RSAM's three paths: a convolution, and the map that gates its features."""
+
+    def __init__(self, channels: int, hidden: int, **factory: Any) -> None:
+        super().__init__()
+        self.conv = conv(channels, hidden, 3, **factory)
+        self.mix = conv(2, 1, 1, **factory)
+        self.gate = Gate(identity=False)
+
+    def features(self, x: Tensor) -> Gated:
+        return Gated(conv3(self.conv, x, relu=True))
+
+    def attention(self, statistics: Tensor) -> Tensor:
+        return self.gate(thin_conv(self.mix, statistics))
+
+
+class RSAM(Block):
+    """REMA's spatial half: gated features at three resolutions, summed.
+
+    The paths are floor(C · `R`) wide and run at 1, `scale` and 1 / `scale` times the input's size.
+    With `identity=True` the block computes x + RSAM(x).
+    """
+
+    paper = _PAPER
+
+    def __init__(
+        self,
+        channels: int,
+        *,
+        R: float = 1.0,
+        scale: int = 2,
+        identity: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(channels, identity, device)
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        hidden = elastic_width(channels, R, at_least=1)
+        self.scale = positive_int("scale", scale)
+        self.adds_input = identity
+        self.main = _Path(channels, hidden, **factory)
+        self.up = _Path(channels, hidden, **factory)
+        self.down = _Path(channels, hidden, **factory)
+        self.restore = zero_if(identity, conv(hidden, channels, 1, **factory))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = for_convolutions(self.check(x))
+        main = self.main.features(y)
+        main_map = self.main.attention(torch.cat(main.mean_and_max(CHANNELS), 1))
+
+        up, mean, peak = convolve_enlarged(y, self.up.conv, self.scale)
+        up_map = self.up.attention(torch.cat([mean, peak], 1))
+
+        down = self.down.features(shrink(y, self.scale))
+        statistics = torch.cat(down.mean_and_max(CHANNELS), 1)
+        down_map = self.down.attention(F.interpolate(statistics, size=x.shape[2:], mode="nearest"))
+
+        y = self.restore(gated_sum([(main, main_map), (Gated(up), up_map), (down, down_map)]))
+        return x + y if self.adds_input else laid_out_like(x, y)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, scale={self.scale}"
+
+
+class RCAM(Block):
+    """REMA's channel half: a gate from what features lose at half resolution.
+
+    The main path is floor(C · `R`) wide, and the half-resolution path half of that.
+    """
+
+    paper = _PAPER
+
+    def __init__(
+        self,
+        channels: int,
+        *,
+        R: float = 1.0,
+        identity: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(channels, identity, device)
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        hidden = elastic_width(channels, R, at_least=1)
+        half = max(1, hidden // 2)
+        self.main = _Stack((channels, hidden, hidden, hidden), **factory)
+        self.sub = _Stack((channels, half, half, hidden), **factory)
+        self.restore = conv(hidden, channels, 1, **factory)
+        self.mlp = MLP(channels, channels, identity, **factory)
+        self.channel_gate = Gate(identity)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = for_convolutions(self.check(x))
+        main, sub = self.main(y), self.sub(shrink(y, 2))
+        if may_rewrite(x) and is_stock(self.restore):
+            # The spatial mean commutes with the resize and the 1 × 1 convolution.
+            lost = self.restore(main.mean(SPACE, keepdim=True) - mean_of_resized(sub, x.shape[2:]))
+        else:
+            lost = self.restore(main - resize(sub, x.shape[2:])).mean(SPACE, keepdim=True)
+        return laid_out_like(x, Gated(y).times(self.channel_gate(self.mlp(lost))).tensor())
+
+
+class REMA(Block):
+    """RSAM(x) + RCAM(x), or the two in a chain with `order`.
+
+    `R` is the elastic ratio: both halves are floor(C · R) wide inside. `scale` is RSAM's.
+
+    >>> sum(p.numel() for p in REMA(64, R=1.2).parameters())
+    358741
+    """
+
+    paper = _PAPER
+
+    def __init__(
+        self,
+        channels: int,
+        *,
+        R: float = 1.0,
+        scale: int = 2,
+        order: Order = "parallel",
+        identity: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(channels, identity, device)
+        if order not in get_args(Order):
+            raise ValueError(unknown("order", order, get_args(Order)))
+        self.order = order
+        self.rsam = RSAM(channels, R=R, scale=scale, identity=identity, device=device, dtype=dtype)
+        self.rcam = RCAM(channels, R=R, identity=identity, device=device, dtype=dtype)
+        if order == "parallel":
+            self.rsam.adds_input = False  # RCAM supplies x
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = for_convolutions(self.check(x))
+        if self.order == "parallel":
+            y = self.rcam(y) + self.rsam(y)
+        elif self.order == "rsam_rcam":
+            y = self.rcam(self.rsam(y))
+        else:
+            y = self.rsam(self.rcam(y))
+        return laid_out_like(x, y)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, order={self.order!r}"
+
+
+class _Stack(nn.Sequential):
+    """Three 3 × 3 convolutions, each with a ReLU."""
+
+    def __init__(self, widths: tuple[int, int, int, int], **factory: Any) -> None:
+        super().__init__(*(conv(widths[i], widths[i + 1], 3, **factory) for i in range(3)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self:
+            x = conv3(layer, x, relu=True)
+        return x

@@ -1,0 +1,32 @@
+"""Squeeze-and-excitation."""
+
+import torch
+from torch import Tensor
+
+from attnzoo.blocks.base import Block, Device, gate_width
+from attnzoo.blocks.layers import MLP, Gate
+from attnzoo.primitives.gated import SPACE, Gated
+
+
+class SE(Block):
+    """x · σ(MLP(spatial mean)). `R` sets the MLP's width."""
+
+    paper = "Hu et al. 2018, Squeeze-and-Excitation Networks"
+    needs_2d = False
+
+    def __init__(
+        self,
+        channels: int,
+        *,
+        R: float = 1 / 16,
+        identity: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(channels, identity, device)
+        self.mlp = MLP(channels, gate_width(channels, R), identity, device=device, dtype=dtype)
+        self.channel_gate = Gate(identity)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = Gated(self.check(x))
+        return y.times(self.channel_gate(self.mlp(y.mean(SPACE)))).tensor()

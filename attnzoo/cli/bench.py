@@ -1,0 +1,86 @@
+"""attnzoo bench"""
+
+import copy
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from attnzoo.cli import common
+from attnzoo.cli.common import parse_options, parse_shapes, split_commas
+
+
+def bench(
+    names: Annotated[
+        list[str], typer.Argument(metavar="BLOCK|MODEL...", help="Blocks, or models as in `profile`.")
+    ],
+    shapes: Annotated[
+        list[str] | None, typer.Option("--input", metavar="N,C,H,W", help="Repeat to time several shapes.")
+    ] = None,
+    block: Annotated[
+        str | None, typer.Option("--inject", metavar="BLOCK", help="Time each model with this block too.")
+    ] = None,
+    R: common.Ratio = None,
+    options: common.BlockOptions = None,
+    targets: common.Targets = None,
+    exclude: common.Exclude = None,
+    where: common.Where = "branch",
+    model_options: common.ModelOptions = None,
+    device: common.Device = None,
+    mode: Annotated[str, typer.Option(help="One or both, with a comma between.")] = "inference,training",
+    dtype: Annotated[str, typer.Option(help="Any of fp32,fp16,bf16.")] = "fp32",
+    memory_format: Annotated[str, typer.Option(help="One or both.")] = "contiguous,channels_last",
+    compile: Annotated[bool, typer.Option("--compile", help="Time under torch.compile too.")] = False,
+    cuda_graphs: Annotated[bool, typer.Option("--cuda-graphs", help="Replay CUDA graphs.")] = False,
+    seconds: Annotated[float, typer.Option(help="Time spent on each measurement.")] = 0.5,
+    save: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Write .json, .csv, .png, .pdf or .svg. Repeatable."),
+    ] = None,
+    format: common.OutputFormat = "table",
+    as_json: common.Json = False,
+) -> None:
+    """Time blocks or whole models, with their memory.
+
+    Example: attnzoo bench se cbam timm:cbam --input 8,256,56,56 --save times.png
+    """
+    import attnzoo
+    from attnzoo import plotting
+    from attnzoo.cli.models import is_block, maybe_inject, open_model, site_choice
+    from attnzoo.profiling.timings import DATA_SUFFIXES
+
+    layout = common.output_format(format, as_json)
+    for path in save or ():
+        plotting.check_output(path, also=DATA_SUFFIXES)
+    block_options = parse_options(options, R=R)
+    choice = site_choice(targets, exclude, where, (shapes or [])[:1])
+    subjects: dict[str, Any] = {
+        name: name if is_block(name) else open_model(name, model_options) for name in names
+    }
+    models = {name: subject for name, subject in subjects.items() if not is_block(name)}
+    if not models and (block or model_options or targets or exclude or where != "branch"):
+        raise ValueError(
+            "--inject, --model-option, --target, --exclude and --where need a model; these are all blocks."
+        )
+    for name, model in models.items():
+        if block is None:
+            maybe_inject(model, None, choice, block_options if len(models) == len(names) else {})
+        else:
+            subjects[f"{name} + {block}"] = attnzoo.inject(
+                copy.deepcopy(model), block, **choice, **block_options
+            )
+    timings = attnzoo.benchmark(
+        subjects,
+        parse_shapes(shapes) or None,
+        device=device,
+        modes=split_commas(mode),
+        dtypes=split_commas(dtype),
+        formats=split_commas(memory_format),
+        compiled=(False, True) if compile else False,
+        cuda_graphs=cuda_graphs,
+        seconds=seconds,
+        **(block_options if len(models) < len(names) else {}),
+    )
+    print(timings if layout == "table" else timings.table(layout))
+    for path in save or ():
+        timings.save(path)

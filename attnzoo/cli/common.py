@@ -1,0 +1,111 @@
+"""Options and parsing that several commands share."""
+
+import ast
+import importlib
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated, Any, get_args
+
+import typer
+
+from attnzoo.messages import unknown
+from attnzoo.tables import Format, printable
+
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="A timm name, torchvision:NAME, one of our networks, a checkpoint of ours, or package.module:factory.",
+    ),
+]
+ModelOptions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--model-option", "-m", metavar="KEY=VALUE", help="An option of the model, such as scale=2."
+    ),
+]
+Inject = Annotated[str | None, typer.Option("--inject", metavar="BLOCK", help="Inject this block first.")]
+Ratio = Annotated[float | None, typer.Option("-R", help="The block's elastic ratio.")]
+BlockOptions = Annotated[
+    list[str] | None,
+    typer.Option("--option", "-o", metavar="KEY=VALUE", help="Another option of the block, such as scale=4."),
+]
+Targets = Annotated[list[str] | None, typer.Option("--target", metavar="PATTERN", help="Inject only here.")]
+Exclude = Annotated[
+    list[str] | None, typer.Option("--exclude", metavar="PATTERN", help="Do not inject here.")
+]
+Where = Annotated[
+    str, typer.Option(metavar="branch|output", help="Before the addition, or after the residual block.")
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input", metavar="N,C,H,W", help="The shape of each argument of the model. Default: guessed."
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+OutputFormat = Annotated[str, typer.Option("--format", metavar="table|json|csv|markdown|latex")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or mps. Default: the best available.")]
+
+
+def note(message: str) -> None:
+    """Print one line to standard error."""
+    print(printable(message), file=sys.stderr)
+
+
+def output_format(format: str, as_json: bool) -> Any:
+    """The checked format. --json is short for --format json."""
+    if format not in get_args(Format):
+        raise ValueError(unknown("format", format, get_args(Format)))
+    if as_json and format not in ("table", "json"):
+        raise ValueError(f"--json and --format {format} ask for different things. Give one.")
+    return "json" if as_json else format
+
+
+def split_commas(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def parse_shape(text: str, option: str = "--input") -> tuple[int, ...]:
+    """'1,3,224,224' or '1x3x224x224'."""
+    sizes = re.split(r"\s*[,x×]\s*", text.strip("()[] "))
+    if not all(size.isdecimal() and int(size) > 0 for size in sizes):
+        raise ValueError(
+            f"{option} takes positive integers with commas between, such as 1,3,224,224; got {text!r}."
+        )
+    return tuple(map(int, sizes))
+
+
+def parse_shapes(texts: Iterable[str] | None) -> tuple[tuple[int, ...], ...]:
+    return tuple(parse_shape(text) for text in texts or ())
+
+
+def parse_options(pairs: Iterable[str] | None, **named: Any) -> dict[str, Any]:
+    """KEY=VALUE pairs, with Python literals as values, joined by those `named` options that are set."""
+    options = {name: value for name, value in named.items() if value is not None}
+    for pair in pairs or ():
+        key, equals, text = pair.partition("=")
+        if not equals or not key:
+            raise ValueError(f"Write an option as KEY=VALUE, such as scale=4; got {pair!r}.")
+        if key in options:
+            raise ValueError(f"The option {key} is given twice. Give it once.")
+        try:
+            options[key] = ast.literal_eval(text.capitalize() if text in ("true", "false", "none") else text)
+        except (ValueError, SyntaxError):
+            options[key] = text
+    return options
+
+
+def import_user_module(name: str) -> ModuleType:
+    """Import a module from the current folder or the installed packages, or a .py file."""
+    folder = Path.cwd()
+    if name.endswith(".py"):
+        if not Path(name).is_file():
+            raise FileNotFoundError(f"There is no file {name}.")
+        folder, name = Path(name).resolve().parent, Path(name).stem
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    return importlib.import_module(name)

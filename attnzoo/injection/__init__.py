@@ -1,0 +1,1 @@
+"""Add blocks to a model that is already built."""

@@ -1,0 +1,109 @@
+"""The one line that adds attention to a model."""
+
+import warnings
+from typing import Any, TypeVar
+
+from torch import nn
+
+from attnzoo import registry
+from attnzoo.injection.install import build, install, refuse_distributed
+from attnzoo.injection.selection import Selector
+from attnzoo.injection.sites import EXCLUDED, NEEDS_2D, OCCUPIED, OUTER, Site, Where, find_sites
+from attnzoo.messages import first_few
+from attnzoo.registry import BlockSpec
+from attnzoo.tracing.shadow import unwrap
+
+ModelT = TypeVar("ModelT", bound=nn.Module)
+
+
+class SkippedSitesWarning(UserWarning):
+    """Some sites could not take the block. The others got it."""
+
+
+def inject(
+    model: ModelT,
+    block: BlockSpec,
+    *,
+    targets: Selector | None = None,
+    exclude: Selector | None = None,
+    where: Where = "branch",
+    identity: bool = True,
+    example_input: Any = None,
+    **options: Any,
+) -> ModelT:
+    """Add a block to every residual branch of `model`, in place, and return the model.
+
+    The model's output and its state-dict keys stay as they were. On any error it is untouched.
+    Build the optimiser after this call.
+
+    Args:
+        block: A registered name, `timm:NAME`, a class, or a factory `channels -> module`.
+        targets: Name patterns, classes or a predicate `(name, module) -> bool`. A match narrows the
+            injection to the residual blocks in it; a match with none gets a block on its output.
+        exclude: Likewise, modules to leave alone.
+        where: "branch" is before the addition, "output" after the whole residual block.
+        identity: Start each block as an exact no-op, which keeps pretrained behaviour.
+        example_input: A shape, a tensor, a tuple of arguments or a dict of keywords, for models
+            whose input cannot be guessed.
+        **options: The block's own, such as `R=1.2`.
+
+    >>> import torchvision
+    >>> model = inject(torchvision.models.resnet18(), "se", targets="layer4")
+    >>> [key for key in model.state_dict() if key.endswith("fc1.weight")]
+    ['layer4.0.bn2.attnzoo.block.mlp.fc1.weight', 'layer4.1.bn2.attnzoo.block.mlp.fc1.weight']
+    """
+    host = unwrap(model)
+    refuse_distributed(model, "inject")
+    if fixed := {"device", "dtype", "channels"} & options.keys():
+        raise TypeError(f"inject takes {fixed.pop()} from each site. Leave that option out.")
+    registry.check_block_options(
+        block, options, also=("targets", "exclude", "where", "identity", "example_input")
+    )
+    sites = find_sites(
+        host, block, targets=targets, exclude=exclude, where=where, example_input=example_input
+    )
+    places = list(dict.fromkeys(site.place for site in sites if site.skipped is None and site.place))
+    unfit = [site for site in sites if site.skipped not in (None, EXCLUDED, OUTER)]
+    if taken := [site.name for site in sites if site.skipped == OCCUPIED]:
+        raise ValueError(
+            f"There is already a block at {first_few(taken)}. "
+            "Call attnzoo.eject(model) first, or choose other sites with targets= or exclude=."
+        )
+    if not places:
+        raise ValueError(_why_none(type(host).__name__, registry.label(block), sites, unfit))
+    recipe = {**options, "identity": identity}
+    built = build(
+        host, [(place, block, recipe) for place in {place.path: place for place in places}.values()]
+    )
+    if unfit:  # before installing, since a warning may be set to raise
+        message = (
+            f"{registry.label(block)!r} goes to {len(built)} sites and skips {len(unfit)}. {_reasons(unfit)}"
+        )
+        warnings.warn(f"{message} attnzoo.find_sites lists them all.", SkippedSitesWarning, stacklevel=2)
+    install(host, built)
+    return model
+
+
+def _why_none(host: str, block: str, sites: list[Site], unfit: list[Site]) -> str:
+    if not sites:
+        return (
+            f"{host} has no residual additions. Pass targets= to name the modules whose outputs "
+            "should get a block, by name pattern, class or predicate."
+        )
+    if not unfit:
+        return f"exclude= leaves no site in {host}. Exclude less; attnzoo.find_sites(model) lists the sites."
+    remedy = "Pass targets= to name other modules."
+    if any(str(site.skipped).startswith(NEEDS_2D) for site in unfit):
+        able = [
+            name for name in registry.list_blocks() if not getattr(registry.resolve(name), "needs_2d", True)
+        ]
+        remedy = f"These blocks would work: {', '.join(able)}."
+    return f"No site in {host} can take {block!r}. {_reasons(unfit)} {remedy}"
+
+
+def _reasons(sites: list[Site]) -> str:
+    names: dict[str | None, list[str]] = {}
+    for site in sites:
+        names.setdefault(site.skipped, []).append(site.name or "the model")
+    reasons = [f"At {first_few(dict.fromkeys(found))}: {reason}." for reason, found in names.items()]
+    return " ".join(reasons[:3]) + (f" And {len(reasons) - 3} more reasons." if len(reasons) > 3 else "")

@@ -1,0 +1,1 @@
+"""CPU kernels, compiled by numba on first use. Only `attnzoo.primitives` calls them."""

@@ -1,0 +1,268 @@
+"""Time blocks or whole models side by side."""
+
+import contextlib
+import copy
+import functools
+import itertools
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+from attnzoo import registry
+from attnzoo.blocks.base import positive_int, positive_number
+from attnzoo.devices import as_device
+from attnzoo.messages import unknown
+from attnzoo.profiling import measure
+from attnzoo.profiling.timings import Timing, Timings
+from attnzoo.progress import track
+from attnzoo.registry import BlockSpec
+from attnzoo.tracing.inputs import as_inputs, guess_inputs, is_shape
+from attnzoo.tracing.operators import Observer
+from attnzoo.tracing.run import dry_run
+from attnzoo.tracing.shadow import unwrap
+
+Subject = BlockSpec | nn.Module
+Shape = Sequence[int]
+_T = TypeVar("_T")
+
+_MODES = {"inference": False, "training": True}
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_FORMATS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
+_DEFAULT_SHAPE = (16, 64, 48, 48)
+_LARGEST_GPU_CACHE = 128 << 20
+
+
+@dataclass(frozen=True)
+class _Case:
+    shape: tuple[int, ...]
+    mode: str
+    dtype: str
+    format: str
+
+
+def benchmark(
+    subjects: Subject | Sequence[Subject] | Mapping[str, Subject],
+    shapes: Shape | Sequence[Shape] | None = None,
+    *,
+    device: torch.device | str | None = None,
+    modes: str | Sequence[str] = ("inference", "training"),
+    dtypes: str | Sequence[str] = "fp32",
+    formats: str | Sequence[str] = ("contiguous", "channels_last"),
+    compiled: bool | Sequence[bool] = False,
+    cuda_graphs: bool = False,
+    seconds: float = 0.5,
+    rounds: int = 5,
+    progress: bool = True,
+    **options: Any,
+) -> Timings:
+    """Time every subject in every combination of the settings.
+
+    Within a combination the subjects take turns, so that a drifting machine treats them alike.
+    One that runs out of memory is marked, and the rest go on.
+
+    Args:
+        subjects: Blocks (name, class or factory; built for each shape's channels) or models (copied,
+            so they stay as they are). A mapping gives them labels.
+        shapes: Input shapes. The default is 16 × 64 × 48 × 48 for blocks, and a guess for a model.
+        modes: "inference" (eval mode, no gradients) and "training" (forward and backward).
+        dtypes: "fp32", "fp16" and "bf16", for weights and input alike.
+        formats: "contiguous" and "channels_last".
+        compiled: Whether to use torch.compile; `(False, True)` times both.
+        seconds: Time to spend on each measurement, spread over `rounds` turns.
+        **options: For the blocks, such as `R=1.2`.
+    """
+    target = as_device(device)
+    if cuda_graphs and target.type != "cuda":
+        raise ValueError(f"cuda_graphs needs a CUDA device, and this run uses {target.type}.")
+    turn = positive_number("seconds", seconds) / positive_int("rounds", rounds)
+    named = _labelled(subjects)
+    settings = [
+        _among("mode", modes, _MODES),
+        _among("dtype", dtypes, _DTYPES),
+        _among("format", formats, _FORMATS),
+    ]
+    cases = [_Case(*case) for case in itertools.product(_checked_shapes(named, shapes, options), *settings)]
+    entrants = list(itertools.product(named, _listed(compiled)))
+    timings = []
+    devices = [target] if target.type == "cuda" else []
+    with torch.random.fork_rng(devices), torch.cuda.device(target) if devices else contextlib.nullcontext():
+        for case in track(cases, "Timing", progress):
+            if any(_listed(compiled)):
+                torch.compiler.reset()  # or a long run would meet the limit on recompiles
+            runs = [_Run(label, named[label], case, target, compile) for label, compile in entrants]
+            for run in runs:
+                run.attempt(functools.partial(run.prepare, options, cuda_graphs))
+            for _, run in itertools.product(range(rounds), runs):
+                run.attempt(functools.partial(run.take_turn, turn))
+            timings += [run.result() for run in runs]
+    return Timings(timings, {**measure.describe(target), "cuda_graphs": cuda_graphs})
+
+
+class _Run:
+    """One subject in one case."""
+
+    def __init__(
+        self, label: str, subject: Subject, case: _Case, device: torch.device, compiled: bool
+    ) -> None:
+        self._subject, self._case, self._device = subject, case, device
+        self._timing = Timing(label, **vars(case), compiled=compiled)
+        self._steps: Iterator[measure.Step] = iter(())
+        self._times: list[float] = []
+
+    def attempt(self, action: Callable[[], None]) -> None:
+        try:
+            if self._timing.error is None:
+                with measure.memory_limit(self._device):
+                    action()
+        except (RuntimeError, MemoryError) as error:
+            if not (
+                isinstance(error, MemoryError)
+                or "out of memory" in str(error)
+                or "allocate memory" in str(error)
+            ):
+                raise
+            self._timing.error, self._steps = "out of memory", iter(())
+
+    def prepare(self, options: dict[str, Any], cuda_graphs: bool) -> None:
+        case, device, timing = self._case, self._device, self._timing
+        dtype, training = _DTYPES[case.dtype], _MODES[case.mode]
+        layout = _FORMATS[case.format] if len(case.shape) == 4 else torch.contiguous_format
+        module = _build(self._subject, case.shape, options).to(device, dtype).train(training)
+        if layout is torch.channels_last:
+            module.to(memory_format=layout)  # type: ignore[call-overload]
+        inputs = _inputs(
+            module, case.shape, device, layout, gradient=training and not isinstance(self._subject, nn.Module)
+        )
+        macs = dry_run(module, [as_inputs(module, inputs[0])], _ProductCounter, "")[0].macs
+        function = torch.compile(module, dynamic=False) if timing.compiled else module
+        with torch.set_grad_enabled(training):
+            outputs = _floating(function(inputs[0]))
+        written = sum(output.nbytes for output in outputs)
+        grads = [torch.randn_like(output) for output in outputs if output.requires_grad]
+        del outputs
+        steps = [functools.partial(_step, module, function, x, grads if training else None) for x in inputs]
+        for _ in range(1 if device.type == "cpu" else 5):
+            steps[0]()
+        timing.peak_bytes = measure.peak_bytes(steps[0], device)
+        if training:
+            timing.saved_bytes = measure.saved_bytes(module, lambda: function(inputs[0]))
+        # Forward reads x and writes y. Backward reads x and y's gradient, and writes x's.
+        moved = (3 * inputs[0].nbytes + 2 * written) if training else inputs[0].nbytes + written
+        timing.copy_ms = 1e3 * moved / measure.copy_rate(device, min(inputs[0].nbytes, 1 << 28))
+        timing.product_ms = 1e3 * macs * (3 if training else 1) / measure.product_rate(device, dtype)
+        self._steps = itertools.cycle(measure.as_cuda_graphs(list(steps)) if cuda_graphs else steps)
+
+    def take_turn(self, seconds: float) -> None:
+        self._times += measure.time_bursts(lambda: next(self._steps)(), self._device, seconds)
+
+    def result(self) -> Timing:
+        if self._timing.error is None:
+            low, median, high = statistics.quantiles(self._times * 2, n=4, method="inclusive")
+            self._timing.median_ms, self._timing.iqr_ms = 1e3 * median, 1e3 * (high - low)
+        return self._timing
+
+
+def _step(
+    module: nn.Module, function: Callable[[Tensor], Any], x: Tensor, grads: list[Tensor] | None
+) -> None:
+    with torch.set_grad_enabled(grads is not None):
+        output = function(x)
+    if grads:
+        outputs = [tensor for tensor in _floating(output) if tensor.requires_grad]
+        leaves = [tensor for tensor in (x, *module.parameters()) if tensor.requires_grad]
+        torch.autograd.grad(outputs, leaves, grads, allow_unused=True)
+
+
+def _floating(output: Any) -> list[Tensor]:
+    leaves = [output] if isinstance(output, Tensor) else tree_leaves(output)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+
+
+def _inputs(
+    module: nn.Module, shape: Shape, device: torch.device, layout: Any, gradient: bool
+) -> list[Tensor]:
+    """On a GPU, enough inputs in rotation that none is still in the cache when its turn comes."""
+    x = torch.empty_like(as_inputs(module, tuple(shape)).args[0], device=device, memory_format=layout)
+    count = min(8, _LARGEST_GPU_CACHE // x.nbytes + 1) if device.type == "cuda" else 1
+    if not x.is_floating_point():
+        return [x.zero_()]
+    return [torch.randn_like(x).requires_grad_(gradient) for _ in range(count)]
+
+
+class _ProductCounter(Observer):
+    """Counts products by torch's formulas, since timing must work where fvcore is not installed."""
+
+    runs_attention = True
+
+    def __init__(self) -> None:
+        self.macs = 0
+
+    def knows(self, operator: Any) -> bool:
+        return False
+
+    def operator(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        if formula := flop_registry.get(operator.overloadpacket):
+            self.macs += formula(*args, **kwargs, out_val=output) // 2
+
+
+def _build(subject: Subject, shape: Shape, options: dict[str, Any], **factory: Any) -> nn.Module:
+    if isinstance(subject, nn.Module):
+        return copy.deepcopy(unwrap(subject))
+    return registry.create(subject, shape[1], **options, **factory)
+
+
+def _labelled(subjects: Any) -> dict[str, Subject]:
+    if isinstance(subjects, Mapping):
+        named = dict(subjects)
+    else:
+        listed = _listed(subjects)
+        named = {type(s).__name__ if isinstance(s, nn.Module) else registry.label(s): s for s in listed}
+        if len(named) < len(listed):
+            raise ValueError("Two subjects have the same name. Pass a dict to label them.")
+    if not named:
+        raise ValueError("There is nothing to time. Pass a block's name or a model.")
+    return named
+
+
+def _checked_shapes(named: dict[str, Subject], shapes: Any, options: dict[str, Any]) -> list[tuple[int, ...]]:
+    """The shapes, once every subject is known to run on them: a mistake must not wait for its turn."""
+    models = [unwrap(subject) for subject in named.values() if isinstance(subject, nn.Module)]
+    if options and len(models) == len(named):
+        raise TypeError(
+            f"{', '.join(options)}: such options are for blocks, and every subject is a built model."
+        )
+    remedy = "Pass shapes that it takes."
+    if shapes is None and models:
+        shapes = [
+            tuple(dry_run(models[0], guess_inputs(models[0], 1), Observer, remedy)[1].tensors()[0].shape)
+        ]
+    listed = [_DEFAULT_SHAPE] if shapes is None else [shapes] if is_shape(shapes) else list(shapes)
+    if not listed or not all(is_shape(shape) and len(shape) > 1 for shape in listed):
+        raise ValueError(f"shapes must be one or more shapes such as {_DEFAULT_SHAPE}, got {shapes!r}.")
+    for subject, shape in itertools.product(named.values(), listed):
+        module = (
+            unwrap(subject)
+            if isinstance(subject, nn.Module)
+            else _build(subject, shape, options, device="meta")
+        )
+        dry_run(module, [as_inputs(module, shape)], Observer, remedy)
+    return [tuple(shape) for shape in listed]
+
+
+def _listed(value: _T | Sequence[_T]) -> list[_T]:
+    return list(value) if isinstance(value, list | tuple) else [value]  # type: ignore[list-item]
+
+
+def _among(kind: str, given: str | Sequence[str], known: Mapping[str, Any]) -> list[str]:
+    names = {value: name for name, value in known.items() if not isinstance(value, bool)}
+    listed = [names.get(value, value) for value in _listed(given)]
+    for name in listed or [None]:
+        if name not in known:
+            raise ValueError(unknown(kind, name, known))
+    return listed

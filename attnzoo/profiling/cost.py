@@ -1,0 +1,97 @@
+"""The result of `attnzoo.profile`, and its tables."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from attnzoo.messages import unknown
+from attnzoo.tables import Column, Format, Table, count
+
+Breakdown = Literal["module", "operator", "part"]
+
+COST_COLUMNS = [
+    Column("params", "Params", count),
+    Column("macs", "MACs", count),
+    Column("flops", "FLOPs", count),
+    Column("elementwise", "Elementwise", count),
+    Column("fvcore", "fvcore", count),
+]
+
+
+@dataclass
+class Cost:
+    """Counts for one forward pass of the whole batch."""
+
+    params: int = 0
+    macs: int = 0
+    """Multiply-accumulates in convolutions and matrix products."""
+    elementwise: int = 0
+    """All other arithmetic: activations, norms, pooling, resizing, sums and products."""
+    fvcore: int = 0
+    """The total in fvcore's convention, which papers quote as "FLOPs": MACs, norms and resampling."""
+
+    @property
+    def flops(self) -> int:
+        """2 · macs + elementwise."""
+        return 2 * self.macs + self.elementwise
+
+    def add(self, other: "Cost") -> None:
+        self.params += other.params
+        self.macs += other.macs
+        self.elementwise += other.elementwise
+        self.fvcore += other.fvcore
+
+    def figures(self) -> dict[str, int]:
+        return {column.key: getattr(self, column.key) for column in COST_COLUMNS}
+
+
+@dataclass(kw_only=True, repr=False)
+class Profile(Cost):
+    """A model's totals, and the same split three ways."""
+
+    input_shapes: list[tuple[int, ...]]
+    uncounted: dict[str, int]
+    """Operators that the totals leave out, with the number of calls."""
+    by_module: dict[str, Cost]
+    """Each module with everything inside it."""
+    by_operator: dict[str, Cost]
+    host: Cost
+    attention: Cost
+    """Injected blocks, and attnzoo blocks written into the model. Ghost counts as host unless injected."""
+
+    def rows(self, by: Breakdown = "module", depth: int | None = 1) -> list[dict[str, Any]]:
+        """One breakdown, then the total. `depth` limits how far down modules are listed."""
+        if by not in get_args(Breakdown):
+            raise ValueError(unknown("breakdown", by, get_args(Breakdown)))
+        if by == "module":
+            costs = {
+                path: cost
+                for path, cost in self.by_module.items()
+                if (depth is None or path.count(".") < depth) and (cost.params or cost.flops)
+            }
+        elif by == "operator":
+            costs = dict(sorted(self.by_operator.items(), key=lambda item: -item[1].flops))
+        else:
+            costs = {"host": self.host, "attention": self.attention}
+        return [{by: name, **cost.figures()} for name, cost in [*costs.items(), ("total", self)]]
+
+    def table(self, by: Breakdown = "module", depth: int | None = 1, format: Format = "table") -> str:
+        """`rows` as a table, JSON, CSV, Markdown or LaTeX."""
+        return Table([Column(by, by.capitalize()), *COST_COLUMNS], self.rows(by, depth)).render(format)
+
+    def to_dict(self, depth: int | None = None) -> dict[str, Any]:
+        """Everything, as plain data."""
+        return {
+            **self.figures(),
+            "input_shapes": self.input_shapes,
+            "uncounted": self.uncounted,
+            "host": self.host.figures(),
+            "attention": self.attention.figures(),
+            "by_module": {row.pop("module"): row for row in self.rows("module", depth)[:-1]},
+            "by_operator": {row.pop("operator"): row for row in self.rows("operator")[:-1]},
+        }
+
+    def __repr__(self) -> str:
+        return f"Profile({', '.join(f'{name}={value}' for name, value in self.figures().items())})"
+
+    def __str__(self) -> str:
+        return self.table() + (f"\nNot counted: {', '.join(self.uncounted)}" if self.uncounted else "")

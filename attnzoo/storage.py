@@ -1,0 +1,144 @@
+"""The file format: safetensors, with a versioned JSON description in its metadata."""
+
+import contextlib
+import json
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from attnzoo.messages import first_few
+
+FORMAT_VERSION = 1
+
+StrPath = str | os.PathLike[str]
+
+_METADATA_KEY = "attnzoo"
+_OPENED_BY = {
+    "injection": "an injected model: open it with attnzoo.load(host, path)",
+    "sr": "a super-resolution network: open it with attnzoo.sr.load_model(path)",
+}
+
+
+def check_writable(path: StrPath) -> None:
+    """Raise if no file can be made at `path`."""
+    path = Path(path)
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}. Create it first.")
+    if path.is_dir():
+        raise IsADirectoryError(f"Cannot write {path}: it is a folder. Give a file name.")
+
+
+@contextlib.contextmanager
+def atomic(path: StrPath) -> Iterator[Path]:
+    """A temporary name to write to. It replaces `path` on success, so no reader sees half a file."""
+    check_writable(path)
+    path = Path(path)
+    temporary = path.with_name(f".{secrets.token_hex(4)}.partial{path.suffix}")
+    try:
+        temporary.touch()
+        usual_mode = temporary.stat().st_mode
+        yield temporary
+        temporary.chmod(usual_mode)  # safetensors makes its files private
+        with temporary.open("r+b") as file:
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: StrPath, text: str) -> None:
+    """Write `text` and a final newline atomically."""
+    with atomic(path) as temporary:
+        temporary.write_text(text + "\n", encoding="utf-8")
+
+
+def write(path: StrPath, kind: str, description: dict[str, Any], tensors: Mapping[str, Any]) -> None:
+    """Write `tensors` and their `description` atomically."""
+    if unfit := [name for name, value in tensors.items() if not isinstance(value, Tensor) or value.is_meta]:
+        raise ValueError(f"Cannot save {first_few(unfit)}: safetensors holds only tensors that have values.")
+    header = json.dumps(
+        {"format_version": FORMAT_VERSION, "kind": kind, **description}, default=_plain_number
+    )
+    dense, storages = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor  # sharded by FSDP2
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        dense[name] = tensor.clone() if storage in storages else tensor  # tied weights
+        storages.add(storage)
+    with atomic(path) as temporary:
+        safetensors.torch.save_file(dense, temporary, {_METADATA_KEY: header})
+
+
+def read(path: StrPath, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The description and the tensors, on the CPU. Nothing in the file is executed."""
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no file {os.fspath(path)}.")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            description = _description(path, file.metadata(), kind)
+            return description, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, json.JSONDecodeError) as error:
+        raise ValueError(
+            f"{os.fspath(path)} is truncated, damaged or not a safetensors file ({error}). Copy or save it again."
+        ) from error
+
+
+@contextlib.contextmanager
+def understanding(path: StrPath) -> Iterator[None]:
+    """Turn a missing or mistyped field in a file's description into an error that names the file."""
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"The description in {os.fspath(path)} is damaged ({error!r}). Save it again."
+        ) from error
+
+
+def mismatch(saved: Mapping[str, Any], present: Mapping[str, Any]) -> str | None:
+    """How two mappings from name to shape differ, if they do."""
+    if missing := [name for name in saved if name not in present]:
+        return f"the model lacks {first_few(missing)}"
+    if extra := [name for name in present if name not in saved]:
+        return f"the file lacks {first_few(extra)}"
+    for name, shape in saved.items():
+        if tuple(shape) != tuple(present[name]):
+            return f"{name} is {tuple(shape)} in the file and {tuple(present[name])} in the model"
+    return None
+
+
+def shapes(tensors: Mapping[str, Any]) -> dict[str, list[int]]:
+    """Each tensor's shape."""
+    return {name: list(tensor.shape) for name, tensor in tensors.items() if isinstance(tensor, torch.Tensor)}
+
+
+def _description(path: StrPath, metadata: dict[str, str] | None, kind: str) -> dict[str, Any]:
+    if _METADATA_KEY not in (metadata or {}):
+        raise ValueError(
+            f"{os.fspath(path)} was not saved by attnzoo. Load plain weights with load_state_dict."
+        )
+    description = json.loads((metadata or {})[_METADATA_KEY])
+    with understanding(path):
+        if description["format_version"] > FORMAT_VERSION:
+            raise ValueError(
+                f"{os.fspath(path)} has format version {description['format_version']}, and this attnzoo "
+                f"reads up to {FORMAT_VERSION}. Upgrade attnzoo."
+            )
+        if description["kind"] != kind:
+            raise ValueError(f"{os.fspath(path)} holds {_OPENED_BY[description['kind']]}.")
+    return description
+
+
+def _plain_number(value: Any) -> Any:
+    if hasattr(value, "item"):
+        return value.item()
+    raise ValueError(
+        f"Cannot save the option value {value!r}. Register a factory that sets it, and use that name."
+    )

@@ -1,0 +1,1 @@
+"""Run a model for its shapes alone, without touching it. Injection and profiling both build on this."""

@@ -1,0 +1,147 @@
+"""Intercept each operator of a dry run."""
+
+import functools
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_META = torch.device("meta")
+
+
+class Observer:
+    """What a dry run reports to. Operators arrive as the model calls them: `linear`, not `addmm`."""
+
+    runs_attention = False
+    """Whether the blocks that `inject` attached take part."""
+
+    def start(self, inputs: list[Tensor], constants: list[Tensor]) -> None:
+        """The run begins. `constants` are the real buffers and example tensors."""
+
+    def enter(self, path: str) -> None:
+        """A module is called."""
+
+    def leave(self, path: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        """The module returns. The model goes on with what this returns."""
+        return output
+
+    def knows(self, operator: Any) -> bool:
+        """If false for a composite operator, its parts are reported instead."""
+        return True
+
+    def operator(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        """An operator has run."""
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    """The tensors among an operator's arguments or results."""
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from (item for item in value if isinstance(item, Tensor))
+
+
+def to_meta(tensor: Tensor) -> Tensor:
+    """A weightless tensor of the same shape and layout."""
+    if tensor.layout is not torch.strided or tensor.is_quantized:
+        return torch.empty(tensor.shape, device=_META)
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
+
+
+class Interceptor(TorchDispatchMode):
+    """Runs operators for an `Observer`, and keeps writes away from tensors that outlive the run."""
+
+    def __init__(self, observer: Observer, own: Iterable[Tensor]) -> None:
+        super().__init__()
+        self.observer = observer
+        self.made: list[weakref.ref[Tensor]] = []
+        self._writable = {tensor.untyped_storage()._cdata for tensor in own}
+        self._known_results: dict[Any, Any] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing compiles during a dry run, and the default imports the compiler
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self.observer.knows(func) and _is_composite(func):
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
+        on_meta = [tensor.is_meta for tensor in tensors_in((*args, *kwargs.values()))]
+        output = self._on_meta(func, args, kwargs) if any(on_meta) else self._for_real(func, args, kwargs)
+        self.made.extend(weakref.ref(tensor) for tensor in tensors_in([output]) if tensor.is_meta)
+        self.observer.operator(func, args, kwargs, output)
+        return output
+
+    def _for_real(self, func: Any, args: Any, kwargs: Any) -> Any:
+        inputs = {tensor.untyped_storage()._cdata for tensor in tensors_in(args)}
+        if _writes_first(func) and args[0].untyped_storage()._cdata not in self._writable:
+            args = (args[0].clone(), *args[1:])
+        output = func(*args, **kwargs)
+        self._writable |= {tensor.untyped_storage()._cdata for tensor in tensors_in([output])} - inputs
+        return output
+
+    def _on_meta(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func.is_view and func._opname != "to":
+            return func(*args, **kwargs)
+        # Most meta kernels are written in Python, and networks repeat the same few calls.
+        key = (func, _signature(args), _signature(kwargs.items()))
+        known = self._known_results.get(key)
+        if known is _FIRST_ARGUMENT:
+            return args[0]
+        if known is not None:
+            return torch.empty_strided(known[0], known[1], dtype=known[2], device=_META)
+        first = args[0] if args else None
+        before = _signature([first])
+        if _writes_first(func) and not args[0].is_meta:
+            raise NotImplementedError("The model writes meta values into a real tensor.")
+        moved = [_moved(value, func) for value in args]
+        output = func(*moved, **{name: _moved(value, func) for name, value in kwargs.items()})
+        if output is first:
+            if _signature([output]) == before:
+                self._known_results[key] = _FIRST_ARGUMENT
+        elif isinstance(output, Tensor) and not func._schema.is_mutable and output.is_meta:
+            self._known_results[key] = (output.shape, output.stride(), output.dtype)
+        return output
+
+
+_FIRST_ARGUMENT = object()
+
+
+@functools.cache
+def _is_composite(func: Any) -> bool:
+    # Not `func.has_kernel_for_dispatch_key`, which also counts the compiler's Python decompositions.
+    return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE)
+
+
+def _writes_first(func: Any) -> bool:
+    if not func._schema.is_mutable:
+        return False
+    first = func._schema.arguments[0]
+    return first.alias_info is not None and first.alias_info.is_write and str(first.type) == "Tensor"
+
+
+def _signature(values: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(
+        # A real tensor's values may decide the result, so it matches nothing.
+        (value.shape, value.stride(), value.dtype, value.is_meta or object())
+        if isinstance(value, Tensor)
+        else _signature(value)
+        if isinstance(value, list | tuple)
+        else (type(value), value)
+        for value in values
+    )
+
+
+def _moved(value: Any, func: Any) -> Any:
+    """Real constants follow the activations to the meta device. Indices may stay where they are."""
+    if isinstance(value, Tensor):
+        return value if value.is_meta or (value.is_cpu and value.ndim == 0) else to_meta(value)
+    if isinstance(value, list | tuple) and not func._opname.startswith("index"):
+        return [_moved(item, func) for item in value]
+    return _META if isinstance(value, torch.device) else value

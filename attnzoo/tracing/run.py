@@ -1,0 +1,175 @@
+"""One harmless run of a model."""
+
+import contextlib
+import gc
+import random
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from attnzoo.tracing.inputs import Inputs
+from attnzoo.tracing.operators import Interceptor, Observer, to_meta
+from attnzoo.tracing.shadow import Shadow
+
+_ObserverT = TypeVar("_ObserverT", bound=Observer)
+
+# Buffers this small keep their values: models read strides and flags from them.
+_LARGEST_REAL_BUFFER = 16
+
+
+class DryRunError(ValueError):
+    """The model does not run on the inputs that were given or guessed."""
+
+
+def dry_run(
+    model: nn.Module, candidates: Iterable[Inputs], new_observer: Callable[[], _ObserverT], remedy: str
+) -> tuple[_ObserverT, Inputs]:
+    """Run `model` in eval mode on the first of `candidates` that it accepts.
+
+    The run uses the meta device, so it costs the same at any size. A model whose control flow
+    depends on values (a detector's NMS, say) is then run for real, still on a twin.
+    """
+    _check_runnable(model)
+    failures: list[tuple[Inputs, Exception]] = []
+    for inputs in candidates:
+        for real in (False, True):
+            observer = new_observer()
+            error = _attempt(model, inputs, observer, real)
+            if error is None:
+                return observer, inputs
+            if real or not _wants_values(error):
+                failures.append((inputs, error))
+                break
+    inputs, error = failures[0]
+    others = f", nor on {len(failures) - 1} other guesses" if len(failures) > 1 else ""
+    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    raise DryRunError(
+        f"{type(model).__name__} does not run on {inputs}{others} ({cause}). {remedy}"
+    ) from error
+
+
+def _check_runnable(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        where = repr(path) if path else "The model"
+        if isinstance(module, torch.jit.ScriptModule):
+            raise TypeError(f"{where} is TorchScript. Pass the model as it was before scripting or tracing.")
+        if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
+            raise ValueError(f"{where} is a lazy module with no weights yet. Run the model once first.")
+
+
+def _wants_values(error: Exception) -> bool:
+    message = str(error).lower()
+    return (
+        isinstance(error, NotImplementedError) or "meta" in message or "incompatible tensor type" in message
+    )
+
+
+def _attempt(model: nn.Module, inputs: Inputs, observer: Observer, real: bool) -> Exception | None:
+    device = next((weight.device for weight in model.parameters() if not weight.is_meta), torch.device("cpu"))
+    constants = [tensor for tensor in inputs.tensors() if not tensor.is_meta]
+    own: list[Tensor] = []
+
+    def copy_of(tensor: Tensor, target: torch.device) -> Tensor:
+        own.append(_invent(tensor, target) if tensor.is_meta else tensor.detach().to(target, copy=True))
+        return own[-1]
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, nn.Parameter):
+            twin = (
+                to_meta(tensor)
+                if not real
+                else copy_of(tensor, device)
+                if tensor.is_meta
+                else tensor.detach()
+            )
+            return Tensor._make_subclass(nn.Parameter, twin, False)
+        if not tensor.is_meta:
+            constants.append(tensor)
+        if real:
+            return copy_of(tensor, device if tensor.is_meta else tensor.device)
+        small = tensor.numel() <= _LARGEST_REAL_BUFFER and not tensor.is_meta
+        return copy_of(tensor, torch.device("cpu")) if small else to_meta(tensor)
+
+    def call(path: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        observer.enter(path)
+        output = module.forward(*args, **kwargs)
+        for hook in module._forward_hooks.values():
+            if observer.runs_attention and getattr(hook, "part_of_model", False):
+                output = hook(module, args, output)
+        return observer.leave(path, module, args, output)
+
+    failure = None
+    with _isolated(device):
+        shadow = Shadow(model, stand_in, call)
+        twins = inputs.map(lambda tensor: copy_of(tensor, device) if real else to_meta(tensor))
+        interceptor = Interceptor(observer, own)
+        observer.start(twins.tensors(), constants)
+        try:
+            # Below autograd, composite operators reach the interceptor whole.
+            with torch._C._AutoDispatchBelowAutograd(), interceptor:
+                shadow.model(*twins.args, **twins.kwargs)
+        except Exception as error:  # whatever the model's own code raises
+            traceback.clear_frames(error.__traceback__)
+            failure = error
+        shadow.release()
+        del twins
+    _evict([tensor for reference in interceptor.made if (tensor := reference()) is not None])
+    return failure
+
+
+def _invent(tensor: Tensor, device: torch.device) -> Tensor:
+    values = torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)
+    return (
+        values.uniform_(0, 1 / values[0].numel() if values.ndim > 1 else 1)
+        if values.is_floating_point()
+        else values
+    )
+
+
+@contextlib.contextmanager
+def _isolated(device: torch.device) -> Iterator[None]:
+    """No gradients, warnings, compiling or fused attention; random states are put back."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _evict(survivors: list[Any]) -> None:
+    """Take meta tensors out of caches beyond the twin, where the real model would find them."""
+    for _ in range(3):  # they may sit in nested tuples
+        if not survivors:
+            return
+        wanted = {id(survivor) for survivor in survivors}
+        holders = [holder for holder in gc.get_referrers(*survivors) if holder is not survivors]
+        survivors = [holder for holder in holders if isinstance(holder, tuple | list)]
+        for holder in holders:
+            if isinstance(holder, dict):
+                _forget(holder, wanted)
+            elif hasattr(type(holder), "cache_clear"):
+                holder.cache_clear()
+            elif hasattr(holder, "__dict__") and not isinstance(holder, Tensor):
+                for name in [name for name, value in vars(holder).items() if id(value) in wanted]:
+                    setattr(holder, name, None)
+
+
+def _forget(cache: dict[Any, Any], wanted: set[int]) -> None:
+    for key in [key for key, value in cache.items() if id(value) in wanted]:
+        if "__module__" in cache or "__name__" in cache:  # a class's or a Python module's variable
+            cache[key] = None
+        else:
+            del cache[key]

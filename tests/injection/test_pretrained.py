@@ -1,0 +1,58 @@
+import copy
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import attnzoo
+from tests.helpers import BLOCKS
+
+pytestmark = pytest.mark.download
+
+
+@pytest.fixture(scope="module")
+def pretrained():
+    try:
+        return timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    except OSError as error:
+        pytest.skip(f"cannot download the weights: {error}")
+
+
+def biases_that_feed_batch_norm(model, x):
+    made, found = {}, set()
+
+    def watch(module, args, output):
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            found.add(made.get(args[0]))
+        made[output] = getattr(module, "bias", None)
+
+    hooks = [m.register_forward_hook(watch) for m in model.modules() if hasattr(m, "bias")]
+    model(x)
+    for hook in hooks:
+        hook.remove()
+    return found
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_pretrained_resnet_is_unchanged_and_then_learns(pretrained, name):
+    x = torch.randn(4, 3, 128, 128)
+    options = {"R": 0.25} if name in ("rema", "rsam", "rcam") else {}
+    model = attnzoo.inject(copy.deepcopy(pretrained), name, **options)
+    with torch.no_grad():
+        assert torch.equal(model(x), pretrained(x))
+
+    result = model.load_state_dict(pretrained.state_dict(), strict=False)
+    assert not result.unexpected_keys
+    assert result.missing_keys and all(".attnzoo." in key for key in result.missing_keys)
+
+    exempt = biases_that_feed_batch_norm(model.train(), x[:, :, :64, :64])
+    new = {key: p for key, p in model.named_parameters() if ".attnzoo." in key and p not in exempt}
+    before = {key: parameter.clone() for key, parameter in new.items()}
+    optimiser = torch.optim.Adam(model.parameters(), 1e-3)
+    for _ in range(4):
+        optimiser.zero_grad()
+        F.cross_entropy(model(torch.randn(4, 3, 64, 64)), torch.randint(1000, (4,))).backward()
+        optimiser.step()
+    assert [key for key, parameter in new.items() if torch.equal(parameter, before[key])] == []
