@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that the command line answers without waiting for torch.
 _EXPORTS = {
-    "blocks": "BAM CA CBAM CSAM RCAM REMA RSAM SE Block Ghost",
+    "blocks": "BAM CA CBAM CSAM RCAM REMA RSAM SE Block Ghost BottleneckAM ECA SimAM PA ESA CCA Triplet EMA GC LKA",
     "registry": "create list_blocks register",
     "injection.inject": "SkippedSitesWarning inject",
     "injection.sites": "Site find_sites",
@@ -18,6 +18,7 @@ _EXPORTS = {
     "profiling.cost": "Profile",
     "profiling.benchmark": "benchmark",
     "profiling.timings": "Timings",
+    "maps": "attention_maps",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 
@@ -36,9 +37,10 @@ if TYPE_CHECKING:
     from attnzoo.injection.persistence import save as save
     from attnzoo.injection.sites import Site as Site
     from attnzoo.injection.sites import find_sites as find_sites
+    from attnzoo.maps import attention_maps as attention_maps
+    from attnzoo.profiling.benchmark import benchmark as benchmark
     from attnzoo.profiling.cost import Profile as Profile
     from attnzoo.profiling.count import profile as profile
-    from attnzoo.profiling.benchmark import benchmark as benchmark
     from attnzoo.profiling.timings import Timings as Timings
     from attnzoo.registry import create as create
     from attnzoo.registry import list_blocks as list_blocks

@@ -33,6 +33,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f'{error.name} is not installed. In the attnzoo folder, run: pip install ".[{extra}]"',
-            name=error.name,
+            f'{error.name} is not installed. In the attnzoo folder, run: pip install ".[{extra}]"', name=error.name
         ) from error

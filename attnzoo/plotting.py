@@ -9,6 +9,7 @@ from attnzoo import storage
 from attnzoo.messages import import_extra
 
 SUFFIXES = (".png", ".pdf", ".svg")
+DATA_SUFFIXES = (".json", ".csv")
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#F0E442", "#555555")
 

@@ -95,6 +95,12 @@ def resolve(block: BlockSpec) -> Factory:
     return block
 
 
+def require_registered(block: BlockSpec | None, user: str) -> None:
+    """Raise if the file `user` names a block that nothing here has registered."""
+    if isinstance(block, str) and ":" not in block and block not in _factories:
+        raise ValueError(f"{user} uses the block {block!r}. First import the code that registers it (or use --import).")
+
+
 def name_of(block: BlockSpec) -> str | None:
     """The name under which `block` is registered, if any."""
     if isinstance(block, str):
@@ -127,8 +133,10 @@ def check_options(
 ) -> None:
     """Raise, naming the nearest option, if `function` does not take one of `given`."""
     parameters = list(_parameters(function).values())
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        return
+    if parameters and parameters[-1].kind is inspect.Parameter.VAR_KEYWORD:
+        if not getattr(function, "__module__", "").startswith("timm."):  # timm's layers drop what they don't know
+            return
+        parameters.pop()
     known = dict.fromkeys([*(parameter.name for parameter in parameters[skip:]), *also])
     for name in given:
         if name not in known:
@@ -149,6 +157,4 @@ def _timm_layer(name: str) -> Factory:
     with contextlib.suppress(AssertionError):  # how timm reports an unknown name
         if layer := get_attn(name):
             return layer
-    raise ValueError(
-        f"timm has no attention layer {name!r}. Its names include se, ese, eca, ge, gc, cbam and nl."
-    )
+    raise ValueError(f"timm has no attention layer {name!r}. Its names include se, ese, eca, ge, gc, cbam and nl.")

@@ -21,7 +21,7 @@ StrPath = str | os.PathLike[str]
 
 _METADATA_KEY = "attnzoo"
 _OPENED_BY = {
-    "injection": "an injected model: open it with attnzoo.load(host, path)",
+    "injection": "an injected model: open it with attnzoo.load(host, path), or name its host and add --load",
     "sr": "a super-resolution network: open it with attnzoo.sr.load_model(path)",
 }
 
@@ -63,9 +63,7 @@ def write(path: StrPath, kind: str, description: dict[str, Any], tensors: Mappin
     """Write `tensors` and their `description` atomically."""
     if unfit := [name for name, value in tensors.items() if not isinstance(value, Tensor) or value.is_meta]:
         raise ValueError(f"Cannot save {first_few(unfit)}: safetensors holds only tensors that have values.")
-    header = json.dumps(
-        {"format_version": FORMAT_VERSION, "kind": kind, **description}, default=_plain_number
-    )
+    header = json.dumps({"format_version": FORMAT_VERSION, "kind": kind, **description}, default=_plain_number)
     dense, storages = {}, set()
     for name, tensor in tensors.items():
         tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor  # sharded by FSDP2
@@ -79,12 +77,23 @@ def write(path: StrPath, kind: str, description: dict[str, Any], tensors: Mappin
 
 def read(path: StrPath, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The description and the tensors, on the CPU. Nothing in the file is executed."""
+    with _opened(path) as file:
+        return _description(path, file.metadata(), kind), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def describe(path: StrPath, kind: str) -> dict[str, Any]:
+    """The description alone."""
+    with _opened(path) as file:
+        return _description(path, file.metadata(), kind)
+
+
+@contextlib.contextmanager
+def _opened(path: StrPath) -> Iterator[Any]:
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no file {os.fspath(path)}.")
     try:
         with safetensors.safe_open(path, "pt") as file:
-            description = _description(path, file.metadata(), kind)
-            return description, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            yield file
     except (safetensors.SafetensorError, json.JSONDecodeError) as error:
         raise ValueError(
             f"{os.fspath(path)} is truncated, damaged or not a safetensors file ({error}). Copy or save it again."
@@ -97,9 +106,7 @@ def understanding(path: StrPath) -> Iterator[None]:
     try:
         yield
     except (KeyError, TypeError, AttributeError) as error:
-        raise ValueError(
-            f"The description in {os.fspath(path)} is damaged ({error!r}). Save it again."
-        ) from error
+        raise ValueError(f"The description in {os.fspath(path)} is damaged ({error!r}). Save it again.") from error
 
 
 def mismatch(saved: Mapping[str, Any], present: Mapping[str, Any]) -> str | None:
@@ -121,9 +128,7 @@ def shapes(tensors: Mapping[str, Any]) -> dict[str, list[int]]:
 
 def _description(path: StrPath, metadata: dict[str, str] | None, kind: str) -> dict[str, Any]:
     if _METADATA_KEY not in (metadata or {}):
-        raise ValueError(
-            f"{os.fspath(path)} was not saved by attnzoo. Load plain weights with load_state_dict."
-        )
+        raise ValueError(f"{os.fspath(path)} was not saved by attnzoo. Load plain weights with load_state_dict.")
     description = json.loads((metadata or {})[_METADATA_KEY])
     with understanding(path):
         if description["format_version"] > FORMAT_VERSION:
@@ -139,6 +144,4 @@ def _description(path: StrPath, metadata: dict[str, str] | None, kind: str) -> d
 def _plain_number(value: Any) -> Any:
     if hasattr(value, "item"):
         return value.item()
-    raise ValueError(
-        f"Cannot save the option value {value!r}. Register a factory that sets it, and use that name."
-    )
+    raise ValueError(f"Cannot save the option value {value!r}. Register a factory that sets it, and use that name.")

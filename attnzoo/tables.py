@@ -14,14 +14,7 @@ from attnzoo.messages import unknown
 Format = Literal["table", "json", "csv", "markdown", "latex"]
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "×": r"$\times$"}
-_LATEX |= {
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "±": r"$\pm$",
-    "[": "{[}",
-    "]": "{]}",
-}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$", "[": "{[}", "]": "{]}"}
 _LATEX |= {character: "\\" + character for character in "&%$#_{}"}
 
 
@@ -49,9 +42,7 @@ class Table:
             ["" if (value := row.get(c.key)) is None else (c.show or str)(value) for c in self.columns]
             for row in self.rows
         ]
-        return [
-            [escape(printable(cell)) for cell in line] for line in [[c.heading for c in self.columns], *body]
-        ]
+        return [[escape(printable(cell)) for cell in line] for line in [[c.heading for c in self.columns], *body]]
 
     def _table(self) -> str:
         from rich.cells import cell_len
@@ -82,9 +73,7 @@ class Table:
         return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
     def _latex(self) -> str:
-        head, *body = (
-            " & ".join(line) + r" \\" for line in self._cells(lambda c: c.translate(str.maketrans(_LATEX)))
-        )
+        head, *body = (" & ".join(line) + r" \\" for line in self._cells(lambda c: c.translate(str.maketrans(_LATEX))))
         alignment = "".join("r" if column.show else "l" for column in self.columns)
         begin = rf"\begin{{tabular}}{{{alignment}}}"
         return "\n".join([begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"])

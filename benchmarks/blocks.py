@@ -17,7 +17,6 @@ from torch import nn
 import attnzoo
 from attnzoo import plotting
 from attnzoo.blocks import BUILT_IN
-from attnzoo.profiling.timings import caption
 from attnzoo.tables import Column, Table
 from tests import literal
 
@@ -101,7 +100,7 @@ def summarise(name, rows):
         yield {**row, "saved": saved and 1 / saved, "worst": every[mode, shape], "worst_at": worst_at}
 
 
-def plot(summary, machine, path):
+def plot(summary, caption, path):
     names = list(dict.fromkeys(row["block"] for row in summary))
     with plotting.figure(path, 7, 1.1 + 0.26 * len(names)) as figure:
         for axes, mode in zip(figure.subplots(1, 2, sharey=True, sharex=True), MODES, strict=True):
@@ -114,14 +113,11 @@ def plot(summary, machine, path):
             axes.axvline(1, color="black", linewidth=0.8)
             title = "Inference" if mode == "inference" else "Forward and backward"
             axes.set(xscale="log", title=title, xlabel="Times as fast as the peer (geometric mean)")
-        axes.set(
-            xlim=(0.8, 1.5 * max(row[mode] for row in summary for mode in MODES)),
-            ylim=(len(names) - 0.5, -0.5),
-        )
+        axes.set(xlim=(0.8, 1.5 * max(row[mode] for row in summary for mode in MODES)), ylim=(len(names) - 0.5, -0.5))
         axes.set_yticks(range(len(names)), [name.replace("rema", "rema, scale ") for name in names])
         plotting.log_axis(axes.xaxis)
         axes.legend(loc="lower right")
-        figure.supxlabel(caption(machine), fontsize=6, color="0.4")
+        figure.supxlabel(caption, fontsize=6, color="0.4")
 
 
 def main():
@@ -164,11 +160,11 @@ def main():
         Column("worst", "Worst", times),
         Column("worst_at", "at"),
     )
-    print(Table(columns, summary).render("markdown"), caption(timings.machine), sep="\n\n")
+    print(Table(columns, summary).render("markdown"), timings.caption(), sep="\n\n")
     if arguments.save:
         attnzoo.Timings(everything, timings.machine).save(arguments.save)
     if arguments.plot:
-        plot(summary, timings.machine, arguments.plot)
+        plot(summary, timings.caption(), arguments.plot)
 
 
 if __name__ == "__main__":

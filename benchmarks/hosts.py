@@ -1,7 +1,7 @@
 """Inject into many real networks, and run each one to see that nothing is silently wrong.
 
 python -m benchmarks.hosts labelled HOSTS.json    # networks whose residual additions were counted
-python -m benchmarks.hosts timm                   # the smallest model of each timm family
+python -m benchmarks.hosts timm                   # a small model of each timm family
 python -m benchmarks.hosts spandrel               # each spandrel architecture
 """
 
@@ -11,6 +11,7 @@ import importlib
 import inspect
 import json
 import re
+import time
 import warnings
 from pathlib import Path
 
@@ -32,9 +33,7 @@ def check_labelled(host):
     # Labels give the layout at the addition; `Site.layout` is that of the tensor that the block gets.
     residuals = find_residuals(Probe(model, None).graph)
     assert [site.outer for site in sites] == [bool(residual.inner) for residual in residuals]
-    inner = [
-        (site, residual.total) for site, residual in zip(sites, residuals, strict=True) if not site.outer
-    ]
+    inner = [(site, residual.total) for site, residual in zip(sites, residuals, strict=True) if not site.outer]
     first = sum(total.channel_axis == 1 and len(total.shape) == len(site.layout) > 3 for site, total in inner)
     if sites:
         args = (torch.rand(host["input_shape"]), *host.get("extra_args", []))
@@ -49,43 +48,31 @@ def check_labelled(host):
 def timm_families():
     import timm
 
+    small = "atto zepto femto pico nano xxs tiny _t xs b0 small _s 18 base"
     for family in timm.list_modules():
-        sizes = {}
-        for name in timm.list_models(module=family):
-            if not re.search(r"giant|huge|large|_[0-9]+b_|_so[0-9]|xl", name) or not sizes:
-                try:
-                    with torch.device("meta"):
-                        sizes[name] = sum(p.numel() for p in timm.create_model(name).parameters())
-                except RuntimeError:
-                    sizes[name] = 10**10
-                if len(sizes) == 12:
-                    break
-        if sizes:
-            name = min(sizes, key=sizes.get)
+        if names := timm.list_models(module=family, exclude_filters="test_*"):
+            name = next((name for word in small.split() for name in names if word in name), names[0])
             yield name, lambda name=name: timm.create_model(name)
 
 
 def spandrel_architectures():
     import spandrel
 
-    needed = {
-        "num_in_ch": 3,
-        "num_out_ch": 3,
-        "in_nc": 3,
-        "out_nc": 3,
-        "scale": 2,
-        "upscale": 2,
-        "n_colors": 3,
-    }
+    needed = {"num_in_ch": 3, "num_out_ch": 3, "in_nc": 3, "out_nc": 3, "scale": 2, "upscale": 2, "n_colors": 3}
+    needed |= {"dim": 16, "image_size": 128, "input_image_size": 32}
+    # Some defaults do not fit together, or leave the network out of the forward pass.
+    windowed = {"window_size": 8, "upsampler": "pixelshuffle", "upscale": 2, "depths": [2, 2], "num_heads": [6, 6]}
+    special = dict.fromkeys(["DRCT", "HAT", "Swin2SR", "SwinIR"], windowed)
+    special["AuraSR"] = {"style_network": {"dim_in": 16, "dim_out": 16, "depth": 1}}
+    special["RCAN"] = {"n_resgroups": 2, "n_resblocks": 4}  # at full depth, random weights overflow
     packages = {type(entry.architecture).__module__ for entry in spandrel.MAIN_REGISTRY}
     for package in map(importlib.import_module, sorted(packages)):
         for name in package.__all__:
             network = getattr(package, name)
             if inspect.isclass(network) and issubclass(network, torch.nn.Module):
                 parameters = inspect.signature(network).parameters.values()
-                options = {
-                    p.name: needed[p.name] for p in parameters if p.default is p.empty and p.name in needed
-                }
+                options = {p.name: needed[p.name] for p in parameters if p.default is p.empty and p.name in needed}
+                options |= special.get(name, {})
                 yield name, lambda network=network, options=options: network(**options)
 
 
@@ -107,6 +94,7 @@ def real_input(model):
 def sweep(hosts):
     outcomes = collections.Counter()
     for name, build in hosts:
+        began = time.perf_counter()
         try:
             model = build()
         except Exception as error:
@@ -114,7 +102,7 @@ def sweep(hosts):
         else:
             outcome, detail = try_host(model)
         outcomes[outcome] += 1
-        print(f"{name:36} {outcome:12} {detail[:200]}", flush=True)
+        print(f"{name:36} {outcome:12} {time.perf_counter() - began:4.0f} s  {detail[:200]}", flush=True)
     print(dict(outcomes))
 
 
@@ -129,7 +117,7 @@ def try_host(model):
     except ValueError as error:
         return "clear error", str(error)
     try:
-        blocks = check_host(model, real_input(model), "se")
+        blocks = check_host(model, real_input(model), "se", once=False)
     except Exception as error:
         return "WRONG", repr(error)
     layouts = " ".join(sorted({site.layout for site in sites if not site.skipped}))
@@ -150,10 +138,7 @@ if __name__ == "__main__":
             if re.search(arguments.only, host["name"]):
                 label = (host["channels_first_adds"], host["other_layout_adds"], host["outer_adds"])
                 found = check_labelled(host)
-                print(
-                    f"{host['name']:28} {found} {'ok' if found == label else f'but labelled {label}'}",
-                    flush=True,
-                )
+                print(f"{host['name']:28} {found} {'ok' if found == label else f'but labelled {label}'}", flush=True)
     else:
         hosts = timm_families() if arguments.source == "timm" else spandrel_architectures()
         sweep((name, build) for name, build in hosts if re.search(arguments.only, name))

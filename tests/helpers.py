@@ -67,13 +67,14 @@ def snapshot(model):
 
 def tensors_of(output):
     output = dict(output) if isinstance(output, dict) else output
-    return [
-        leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
-    ]
+    return [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()]
 
 
-def check_host(model, args, block, **options):
-    """Inject, run, train and eject for real. Returns the number of blocks."""
+def check_host(model, args, block, once=True):
+    """Inject, run, train and eject for real. Returns the number of blocks.
+
+    `once=False` allows for hosts that call one residual block several times, or ignore its result.
+    """
     model.eval()
     with torch.no_grad():
         for parameter in model.parameters():
@@ -84,27 +85,41 @@ def check_host(model, args, block, **options):
         with torch.random.fork_rng():
             return tensors_of(model(*copy.deepcopy(args)))
 
+    def backward(outputs):
+        sum((output * torch.randn_like(output)).sum() for output in outputs).backward()
+
     with torch.no_grad():
         run()  # some hosts rebuild weights on their first pass
         before = run()
     keys, classes = list(model.state_dict()), [type(module) for module in model.modules()]
 
-    attnzoo.inject(model, block, **options)
+    attnzoo.inject(model, block)
     blocks = attnzoo.injected(model)
     assert [key for key in model.state_dict() if "attnzoo" not in key] == keys
     with torch.no_grad():
         for got, want in zip(run(), before, strict=True):
             torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5 * want.abs().max().item())
 
-    runs = collections.Counter()
+    runs, carrier_runs = collections.Counter(), collections.Counter()
     for path, attention in blocks.items():
         randomise(attention)
         attention.register_forward_hook(lambda *_, path=path: runs.update([path]))
+        carrier = model.get_submodule(path.removesuffix("attnzoo.block").rstrip("."))
+        carrier.register_forward_pre_hook(lambda *_, path=path: carrier_runs.update([path]))
     attnzoo.freeze_host(model)
-    sum((output * torch.randn_like(output)).sum() for output in run()).backward()
-    assert runs == dict.fromkeys(blocks, 1), f"blocks must run once: {set(runs.values())}"
+    outputs = run()
+    assert runs == (dict.fromkeys(blocks, 1) if once else carrier_runs), f"blocks ran {set(runs.values())} times"
+    try:
+        backward(outputs)
+    except RuntimeError:  # some hosts work in place in eval mode, and only train in train mode
+        state = copy.deepcopy(model.state_dict())
+        model.train()
+        backward(run())
+        model.eval().load_state_dict(state)
     for path, attention in blocks.items():
-        assert any(p.grad is not None and p.grad.abs().sum() > 0 for p in attention.parameters()), path
+        grads = [parameter.grad for parameter in attention.parameters() if parameter.grad is not None]
+        # With no gradient at all, the host computes this branch and throws it away.
+        assert any(grad.abs().sum() > 0 for grad in grads) or not (once or grads), path
 
     attnzoo.eject(model)
     assert list(model.state_dict()) == keys

@@ -104,3 +104,74 @@ def ghost(block, x):
     y = finish(0, block.primary(x))
     cheap = [finish(index, layer(y[:, : layer.in_channels])) for index, layer in enumerate(block.cheap, 1)]
     return blend(block, x, torch.cat([y, *cheap], 1))
+
+
+def bottleneck_am(block, x):
+    channel = block.fc2(F.relu(norm(block.channel_norm, block.fc1(x.mean((2, 3))))))
+    spatial = x
+    for layer, batch_norm in zip(block.convs, block.norms, strict=True):
+        spatial = F.relu(norm(batch_norm, layer(spatial)))
+    gate = torch.sigmoid(channel[:, :, None, None] + block.to_map(spatial))
+    return x * ((0.5 if block.identity else 1) + gate)
+
+
+def eca(block, x):
+    return x * sigmoid(block, block.conv(x.mean((2, 3))[:, None]))[:, 0, :, None, None]
+
+
+def simam(block, x):
+    squares = (x - x.mean((2, 3), keepdim=True)) ** 2
+    variance = squares.sum((2, 3), keepdim=True) / max(x.shape[2] * x.shape[3] - 1, 1)
+    return blend(block, x, x * torch.sigmoid(squares / (4 * (variance + block.regulariser)) + 0.5))
+
+
+def pa(block, x):
+    return x * sigmoid(block, block.conv(x))
+
+
+def esa(block, x):
+    h, w = x.shape[2:]
+    reduced = block.reduce(x)
+    padded = reduced if min(h, w) >= 15 else F.pad(reduced, (0, max(15 - w, 0), 0, max(15 - h, 0)))
+    coarse = F.max_pool2d(block.strided(padded), 7, stride=3)
+    coarse = block.coarse[2](F.relu(block.coarse[1](F.relu(block.coarse[0](coarse)))))
+    return x * sigmoid(block, block.restore(resize(coarse, h, w) + block.fine(reduced)))
+
+
+def cca(block, x):
+    mean = x.mean((2, 3), keepdim=True)
+    deviation = ((x - mean) ** 2).mean((2, 3)).clamp(min=1e-30).sqrt()
+    return x * sigmoid(block, mlp(block.mlp, mean.flatten(1) + deviation))
+
+
+def triplet(block, x):
+    def branch(plane, order):
+        rotated = x.permute(order)
+        pooled = torch.cat([rotated.amax(1, keepdim=True), rotated.mean(1, keepdim=True)], 1)
+        return (rotated * sigmoid(block, norm(plane.norm, plane.conv(pooled)))).permute(order)
+
+    spatial = branch(block.spatial, (0, 1, 2, 3))
+    return (spatial + branch(block.channel_width, (0, 2, 1, 3)) + branch(block.height_channel, (0, 3, 2, 1))) / 3
+
+
+def ema(block, x):
+    n, c, h, w = x.shape
+    grouped = x.reshape(n * block.groups, c // block.groups, h, w)
+    strips = block.conv1(torch.cat([grouped.mean(3), grouped.mean(2)], 2)[..., None])
+    rows, columns = strips.split([h, w], 2)
+    gated = grouped * torch.sigmoid(rows) * torch.sigmoid(columns).transpose(2, 3)
+    narrow = torch.group_norm(gated, c // block.groups, block.norm.weight, block.norm.bias)
+    wide = block.conv3(grouped)
+    logits = narrow.mean((2, 3)).softmax(1)[:, None] @ wide.flatten(2)
+    logits = logits + wide.mean((2, 3)).softmax(1)[:, None] @ narrow.flatten(2)
+    return (grouped * sigmoid(block, logits).view(-1, 1, h, w)).reshape(x.shape)
+
+
+def gc(block, x):
+    weights = block.score(x.permute(0, 2, 3, 1)).flatten(1).softmax(1)
+    context = (x.flatten(2) @ weights[:, :, None])[:, :, 0]
+    return x + block.mlp.fc2(F.relu(block.mlp.act[0](block.mlp.fc1(context))))[:, :, None, None]
+
+
+def lka(block, x):
+    return x * block.mix(block.far(block.near(x)))

@@ -53,10 +53,7 @@ def _check_map(x: Tensor, channels: int, block: str) -> Tensor:
     if not isinstance(x, Tensor):
         raise TypeError(f"{block} expects a tensor of shape (N, {channels}, H, W), got {type(x).__name__}.")
     if not torch.jit.is_tracing() and (x.ndim != 4 or x.shape[1] != channels):
-        if x.ndim != 4:
-            problem = f"4 dimensions, got {x.ndim}"
-        else:
-            problem = f"{channels} channels, got {x.shape[1]}"
+        problem = f"4 dimensions, got {x.ndim}" if x.ndim != 4 else f"{channels} channels, got {x.shape[1]}"
         raise ValueError(f"{block} expects {problem}: pass (N, {channels}, H, W), not {tuple(x.shape)}.")
     return x
 

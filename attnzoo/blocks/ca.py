@@ -39,9 +39,7 @@ class CA(Block):
     def forward(self, x: Tensor) -> Tensor:
         y = Gated(self.check(x))
         rows, columns = y.row_and_column_means()
-        strips = self.act(
-            normalize(self.norm, pointwise(self.reduce, torch.cat([rows, columns.transpose(2, 3)], 2)))
-        )
+        strips = self.act(normalize(self.norm, pointwise(self.reduce, torch.cat([rows, columns.transpose(2, 3)], 2))))
         rows, columns = strips.split([x.shape[2], x.shape[3]], 2)
         y = y.times(self.row_gate(pointwise(self.to_rows, rows)))
         return y.times(self.column_gate(pointwise(self.to_columns, columns.transpose(2, 3)))).tensor()

@@ -36,9 +36,7 @@ class CSAM(Block):
             self.mlp = MLP(channels, gate_width(channels, R), identity, **factory)
             self.channel_gate = Gate(identity)
         elif R != 1 / 16:
-            raise ValueError(
-                f"R={R!r} sets the width of the channel gate, which channel=False drops. Omit one."
-            )
+            raise ValueError(f"R={R!r} sets the width of the channel gate, which channel=False drops. Omit one.")
         self.conv = zero_if(identity, conv(2, 1, 7, **factory))
         self.spatial_gate = Gate(identity)
 

@@ -38,9 +38,7 @@ class Ghost(Block):
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         out_channels = channels if out_channels is None else positive_int("out_channels", out_channels)
         stride, bias = positive_int("stride", stride), not flag("norm", norm)
-        if not isinstance(kernels, Sequence) or any(
-            positive_int("a kernel", size) % 2 == 0 for size in kernels
-        ):
+        if not isinstance(kernels, Sequence) or any(positive_int("a kernel", size) % 2 == 0 for size in kernels):
             raise ValueError(f"kernels must be a sequence of odd sizes, such as (3, 5), got {kernels!r}.")
         if identity and (out_channels != channels or stride != 1):
             raise ValueError(

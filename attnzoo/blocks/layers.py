@@ -7,11 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-class Gate(nn.Module):
-    """σ, or 2σ in an identity-started block so that zero logits pass the input unchanged.
+class Reported(nn.Module):
+    """Passes a block's attention weights on. `attnzoo.attention_maps` reports what these modules return."""
 
-    `attnzoo.attention_maps` reports what these modules return.
-    """
+    def forward(self, weights: Tensor) -> Tensor:
+        return weights
+
+
+class Gate(Reported):
+    """σ, or 2σ in an identity-started block so that zero logits pass the input unchanged."""
 
     def __init__(self, identity: bool) -> None:
         super().__init__()
@@ -27,9 +31,7 @@ class Gate(nn.Module):
 class MLP(nn.Module):
     """FC, activation, FC on pooled N × C × 1 × 1 statistics. With `identity` it starts at zero."""
 
-    def __init__(
-        self, channels: int, hidden: int, identity: bool, act: nn.Module | None = None, **layer: Any
-    ) -> None:
+    def __init__(self, channels: int, hidden: int, identity: bool, act: nn.Module | None = None, **layer: Any) -> None:
         super().__init__()
         self.fc1 = nn.Linear(channels, hidden, **layer)
         self.act = torch.relu if act is None else act
@@ -52,9 +54,7 @@ class Blend(nn.Module):
 
 def conv(in_channels: int, out_channels: int, size: int, dilation: int = 1, **layer: Any) -> nn.Conv2d:
     """A convolution that keeps the size."""
-    return nn.Conv2d(
-        in_channels, out_channels, size, padding=size // 2 * dilation, dilation=dilation, **layer
-    )
+    return nn.Conv2d(in_channels, out_channels, size, padding=size // 2 * dilation, dilation=dilation, **layer)
 
 
 def normalize(norm: nn.Module, x: Tensor) -> Tensor:

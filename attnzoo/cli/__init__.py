@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import attnzoo
-from attnzoo.cli import bench, listing, profile, sites
+from attnzoo.cli import bench, compare, evaluate, listing, maps, profile, sites, train, upscale
 from attnzoo.cli.common import import_user_module, note
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -17,6 +17,11 @@ app.command("list")(listing.list_blocks)
 app.command()(sites.sites)
 app.command()(profile.profile)
 app.command()(bench.bench)
+app.command()(compare.compare)
+app.command()(maps.maps)
+app.command()(train.train)
+app.command("eval")(evaluate.evaluate)
+app.command()(upscale.upscale)
 
 
 @app.callback(invoke_without_command=True)
@@ -24,9 +29,7 @@ def _before_command(
     context: typer.Context,
     imports: Annotated[
         list[str] | None,
-        typer.Option(
-            "--import", metavar="MODULE", help="A module or .py file that registers blocks of your own."
-        ),
+        typer.Option("--import", metavar="MODULE", help="A module or .py file that registers blocks of your own."),
     ] = None,
     version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
 ) -> None:
@@ -62,9 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _one_line(error: Exception) -> str:
     if hasattr(error, "format_message"):
         return f"{error.format_message()} See --help."
-    explained = isinstance(
-        error, ValueError | TypeError | OSError | ImportError | MemoryError | FloatingPointError
-    )
+    explained = isinstance(error, ValueError | TypeError | OSError | ImportError | MemoryError | FloatingPointError)
     return " ".join(f"{error if explained else f'{type(error).__name__}: {error}'}".split())
 
 

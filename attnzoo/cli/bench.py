@@ -1,7 +1,6 @@
 """attnzoo bench"""
 
 import copy
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -11,9 +10,7 @@ from attnzoo.cli.common import parse_options, parse_shapes, split_commas
 
 
 def bench(
-    names: Annotated[
-        list[str], typer.Argument(metavar="BLOCK|MODEL...", help="Blocks, or models as in `profile`.")
-    ],
+    names: Annotated[list[str], typer.Argument(metavar="BLOCK|MODEL...", help="Blocks, or models as in `profile`.")],
     shapes: Annotated[
         list[str] | None, typer.Option("--input", metavar="N,C,H,W", help="Repeat to time several shapes.")
     ] = None,
@@ -33,10 +30,7 @@ def bench(
     compile: Annotated[bool, typer.Option("--compile", help="Time under torch.compile too.")] = False,
     cuda_graphs: Annotated[bool, typer.Option("--cuda-graphs", help="Replay CUDA graphs.")] = False,
     seconds: Annotated[float, typer.Option(help="Time spent on each measurement.")] = 0.5,
-    save: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="FILE", help="Write .json, .csv, .png, .pdf or .svg. Repeatable."),
-    ] = None,
+    save: common.Save = None,
     format: common.OutputFormat = "table",
     as_json: common.Json = False,
 ) -> None:
@@ -47,16 +41,13 @@ def bench(
     import attnzoo
     from attnzoo import plotting
     from attnzoo.cli.models import is_block, maybe_inject, open_model, site_choice
-    from attnzoo.profiling.timings import DATA_SUFFIXES
 
     layout = common.output_format(format, as_json)
     for path in save or ():
-        plotting.check_output(path, also=DATA_SUFFIXES)
+        plotting.check_output(path, also=plotting.DATA_SUFFIXES)
     block_options = parse_options(options, R=R)
     choice = site_choice(targets, exclude, where, (shapes or [])[:1])
-    subjects: dict[str, Any] = {
-        name: name if is_block(name) else open_model(name, model_options) for name in names
-    }
+    subjects: dict[str, Any] = {name: name if is_block(name) else open_model(name, model_options) for name in names}
     models = {name: subject for name, subject in subjects.items() if not is_block(name)}
     if not models and (block or model_options or targets or exclude or where != "branch"):
         raise ValueError(
@@ -66,9 +57,7 @@ def bench(
         if block is None:
             maybe_inject(model, None, choice, block_options if len(models) == len(names) else {})
         else:
-            subjects[f"{name} + {block}"] = attnzoo.inject(
-                copy.deepcopy(model), block, **choice, **block_options
-            )
+            subjects[f"{name} + {block}"] = attnzoo.inject(copy.deepcopy(model), block, **choice, **block_options)
     timings = attnzoo.benchmark(
         subjects,
         parse_shapes(shapes) or None,

@@ -23,9 +23,7 @@ Model = Annotated[
 ]
 ModelOptions = Annotated[
     list[str] | None,
-    typer.Option(
-        "--model-option", "-m", metavar="KEY=VALUE", help="An option of the model, such as scale=2."
-    ),
+    typer.Option("--model-option", "-m", metavar="KEY=VALUE", help="An option of the model, such as scale=2."),
 ]
 Inject = Annotated[str | None, typer.Option("--inject", metavar="BLOCK", help="Inject this block first.")]
 Ratio = Annotated[float | None, typer.Option("-R", help="The block's elastic ratio.")]
@@ -34,21 +32,27 @@ BlockOptions = Annotated[
     typer.Option("--option", "-o", metavar="KEY=VALUE", help="Another option of the block, such as scale=4."),
 ]
 Targets = Annotated[list[str] | None, typer.Option("--target", metavar="PATTERN", help="Inject only here.")]
-Exclude = Annotated[
-    list[str] | None, typer.Option("--exclude", metavar="PATTERN", help="Do not inject here.")
-]
-Where = Annotated[
-    str, typer.Option(metavar="branch|output", help="Before the addition, or after the residual block.")
-]
+Exclude = Annotated[list[str] | None, typer.Option("--exclude", metavar="PATTERN", help="Do not inject here.")]
+Where = Annotated[str, typer.Option(metavar="branch|output", help="Before the addition, or after the residual block.")]
 Shapes = Annotated[
     list[str] | None,
-    typer.Option(
-        "--input", metavar="N,C,H,W", help="The shape of each argument of the model. Default: guessed."
-    ),
+    typer.Option("--input", metavar="N,C,H,W", help="The shape of each argument of the model. Default: guessed."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 OutputFormat = Annotated[str, typer.Option("--format", metavar="table|json|csv|markdown|latex")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or mps. Default: the best available.")]
+Save = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE", help="Write .json, .csv, .png, .pdf or .svg. Repeatable.")
+]
+Load = Annotated[Path | None, typer.Option(metavar="FILE", help="A file from attnzoo.save, to load into MODEL.")]
+Upscaler = Annotated[str, typer.Argument(metavar="MODEL", help='A checkpoint from `attnzoo train`, or "bicubic".')]
+Scale = Annotated[int | None, typer.Option(help="2, 3, 4 or 8. A checkpoint knows its own.")]
+LowRes = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Ready-made inputs, as in DIV2K. Default: bicubic downscaling.")
+]
+Settings = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting of the recipe, such as patch=48.")
+]
 
 
 def note(message: str) -> None:
@@ -73,9 +77,7 @@ def parse_shape(text: str, option: str = "--input") -> tuple[int, ...]:
     """'1,3,224,224' or '1x3x224x224'."""
     sizes = re.split(r"\s*[,x×]\s*", text.strip("()[] "))
     if not all(size.isdecimal() and int(size) > 0 for size in sizes):
-        raise ValueError(
-            f"{option} takes positive integers with commas between, such as 1,3,224,224; got {text!r}."
-        )
+        raise ValueError(f"{option} takes positive integers with commas between, such as 1,3,224,224; got {text!r}.")
     return tuple(map(int, sizes))
 
 

@@ -30,9 +30,7 @@ def list_blocks(
         if layout != "json":
             row["options"] = " ".join(f"{key}={value!r}".replace(" ", "") for key, value in options.items())
         try:
-            row |= attnzoo.profile(
-                attnzoo.create(name, channels, device="meta"), (1, channels, size, size)
-            ).figures()
+            row |= attnzoo.profile(attnzoo.create(name, channels, device="meta"), (1, channels, size, size)).figures()
         except (TypeError, ValueError) as error:  # a user's block may need options
             note(f"{name} is not counted: {error}")
         rows.append(row)
@@ -40,6 +38,4 @@ def list_blocks(
     columns += [Column("flops", "FLOPs", count), Column("takes", "Takes"), Column("options", "Options")]
     print(Table([*columns, Column("paper", "Paper")], rows).render(layout))
     if layout == "table":
-        print(
-            f"\nCounted on 1 × {channels} × {size} × {size} with default options. timm's layers are timm:NAME."
-        )
+        print(f"\nCounted on 1 × {channels} × {size} × {size} with default options. timm's layers are timm:NAME.")

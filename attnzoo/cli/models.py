@@ -11,29 +11,47 @@ import torch
 from torch import nn
 
 import attnzoo
+from attnzoo import sr, storage
 from attnzoo.cli.common import import_user_module, parse_options, parse_shapes
+from attnzoo.devices import as_device
 from attnzoo.messages import suggest
+from attnzoo.tracing.shadow import weightless_copy
 
 
 def open_model(
-    name: str, options: list[str] | None, *, weightless: bool = False, pretrained: bool = False
+    name: str, options: list[str] | None, *, load: Path | None = None, weightless: bool = False, trained: bool = False
 ) -> nn.Module:
-    """Build the model. `weightless` puts its parameters on the meta device, and so any injected ones."""
+    """Build the model.
+
+    `weightless` puts its parameters on the meta device, and so any injected ones. `trained` asks for a
+    library's pretrained weights, unless the file to `load` brings its own.
+    """
+    pretrained = trained and (load is None or storage.describe(load, "injection")["attention_only"])
     factory, is_users = _factory(name, pretrained)
     build = functools.partial(factory, **parse_options(options))
-    if weightless and not is_users:
+    if weightless and not is_users and load is None:
         with contextlib.suppress(RuntimeError), torch.device("meta"):  # some constructors read values
             return build()
     model = build()
     if not isinstance(model, nn.Module):
         raise TypeError(f"{name} must return a torch.nn.Module, got {type(model).__name__}.")
-    if weightless:  # buffers keep their values, which may show a causal mask
-        twin = functools.cache(lambda weight: nn.Parameter(weight.to("meta"), requires_grad=False))
-        for module in model.modules():
-            module._parameters.update(
-                {key: twin(weight) for key, weight in module.named_parameters(recurse=False)}
-            )
-    return model
+    if load is not None:
+        attnzoo.load(model, load)
+    return weightless_copy(model) if weightless else model
+
+
+def open_upscaler(name: str, scale: int | None, device: str | None) -> nn.Module:
+    """A checkpoint's network, or bicubic."""
+    if name == "bicubic":
+        if scale is None:
+            raise ValueError("bicubic needs a scale, such as --scale 4.")
+        return sr.Bicubic(scale)
+    if name in sr.list_models():
+        raise ValueError(f"{name} has no trained weights. Train it with `attnzoo train`, and give the checkpoint.")
+    network = sr.load_model(name)
+    if scale not in (None, network.scale):
+        raise ValueError(f"{name} enlarges × {network.scale}, not × {scale}. Leave --scale out.")
+    return network.to(as_device(device))
 
 
 def is_block(name: str) -> bool:
@@ -41,28 +59,26 @@ def is_block(name: str) -> bool:
     return name.startswith("timm:") or name in attnzoo.list_blocks()
 
 
-def site_choice(
-    targets: list[str] | None, exclude: list[str] | None, where: str, shapes: list[str] | None
-) -> Any:
+def site_choice(targets: list[str] | None, exclude: list[str] | None, where: str, shapes: list[str] | None) -> Any:
     """The arguments of `inject` and `find_sites` that say where blocks go."""
     example = parse_shapes(shapes) or None
     return {"targets": targets or None, "exclude": exclude or None, "where": where, "example_input": example}
 
 
-def maybe_inject(
-    model: nn.Module, block: str | None, choice: dict[str, Any], options: dict[str, Any]
-) -> None:
+def maybe_inject(model: nn.Module, block: str | None, choice: dict[str, Any], options: dict[str, Any]) -> None:
     """Inject if a block is named. Otherwise no option that belongs to one may be set."""
     if block is not None:
         attnzoo.inject(model, block, **choice, **options)
     elif options or choice["targets"] or choice["exclude"] or choice["where"] != "branch":
-        raise ValueError(
-            "-R, --option, --target, --exclude and --where describe an injection. Add --inject BLOCK."
-        )
+        raise ValueError("-R, --option, --target, --exclude and --where describe an injection. Add --inject BLOCK.")
 
 
 def _factory(name: str, pretrained: bool) -> tuple[Callable[..., Any], bool]:
     """What builds the model, and whether that is the user's code or file."""
+    if name in sr.list_models():
+        return functools.partial(sr.create_model, name), False
+    if name.endswith(".safetensors") or Path(name).is_file():
+        return functools.partial(sr.load_model, name), True
     source, colon, member = name.rpartition(":")
     if source == "torchvision":
         from torchvision import models
@@ -82,8 +98,9 @@ def _factory(name: str, pretrained: bool) -> tuple[Callable[..., Any], bool]:
     import timm
 
     if ":" not in name and not timm.is_model(name):
+        hint = suggest(name, [*timm.list_models(), *sr.list_models(), *attnzoo.list_blocks()])
         raise ValueError(
-            f"Unknown model {name!r}.{suggest(name, [*timm.list_models(), *attnzoo.list_blocks()])} Give a timm name, torchvision:NAME, "
+            f"Unknown model {name!r}.{hint} Give a timm name, torchvision:NAME, "
             "one of our networks, a checkpoint of ours, or package.module:factory."
         )
     return functools.partial(timm.create_model, name, pretrained=pretrained), False

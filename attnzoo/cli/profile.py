@@ -27,13 +27,11 @@ def profile(
     where: common.Where = "branch",
     shapes: common.Shapes = None,
     output_size: Annotated[
-        str | None,
-        typer.Option(metavar="H,W", help="Count at this output size, as super-resolution papers do."),
+        str | None, typer.Option(metavar="H,W", help="Count at this output size, as super-resolution papers do.")
     ] = None,
     model_options: common.ModelOptions = None,
-    by: Annotated[
-        str, typer.Option(metavar="module|operator|part", help="How to split the cost.")
-    ] = "module",
+    load: common.Load = None,
+    by: Annotated[str, typer.Option(metavar="module|operator|part", help="How to split the cost.")] = "module",
     depth: Annotated[int, typer.Option(min=0, help="How many levels of modules to list.")] = 1,
     format: common.OutputFormat = "table",
     as_json: common.Json = False,
@@ -48,33 +46,25 @@ def profile(
     layout = common.output_format(format, as_json)
     choice, block_options = site_choice(targets, exclude, where, shapes), parse_options(options, R=R)
     size = None if output_size is None else parse_shape(output_size, "--output-size")
-    network = open_model(model, model_options, weightless=True)
+    network = open_model(model, model_options, load=load, weightless=True)
     baseline = result = attnzoo.profile(network, *parse_shapes(shapes), output_size=size)
     maybe_inject(network, block, choice, block_options)
     if block is not None:
         result = attnzoo.profile(network, *parse_shapes(shapes), output_size=size)
     if result.uncounted:
-        note(
-            f"warning: not counted: {', '.join(f'{name} ({n} calls)' for name, n in result.uncounted.items())}"
-        )
+        note(f"warning: not counted: {', '.join(f'{name} ({n} calls)' for name, n in result.uncounted.items())}")
     if layout == "json":
-        extra = (
-            {"inject": block, "options": block_options, "baseline": baseline.to_dict(depth)} if block else {}
-        )
+        extra = {"inject": block, "options": block_options, "baseline": baseline.to_dict(depth)} if block else {}
         print(to_json({"model": model, **result.to_dict(depth), **extra}))
         return
     split: Any = by
     breakdown = (
-        result.table(split, depth, layout)
-        if block is None
-        else _beside(baseline, result, split, depth).render(layout)
+        result.table(split, depth, layout) if block is None else _beside(baseline, result, split, depth).render(layout)
     )
     if layout != "table":
         print(breakdown)
         return
-    print(
-        f"Input {' and '.join(' × '.join(map(str, shape)) for shape in result.input_shapes)}\n\n{breakdown}\n"
-    )
+    print(f"Input {' and '.join(' × '.join(map(str, shape)) for shape in result.input_shapes)}\n\n{breakdown}\n")
     if block is not None:
         print(f"{_totals(baseline, result, len(attnzoo.injected(network))).render()}\n")
     print(_LEGEND)

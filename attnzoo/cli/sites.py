@@ -4,17 +4,7 @@ from typing import Annotated
 
 import typer
 
-from attnzoo.cli.common import (
-    Exclude,
-    Json,
-    Model,
-    ModelOptions,
-    OutputFormat,
-    Shapes,
-    Targets,
-    Where,
-    output_format,
-)
+from attnzoo.cli.common import Exclude, Json, Model, ModelOptions, OutputFormat, Shapes, Targets, Where, output_format
 from attnzoo.tables import Column, Table
 
 _COLUMNS = [
@@ -30,8 +20,7 @@ _COLUMNS = [
 def sites(
     model: Model,
     block: Annotated[
-        str | None,
-        typer.Option("--inject", "--block", metavar="BLOCK", help="Judge the sites for this block."),
+        str | None, typer.Option("--inject", "--block", metavar="BLOCK", help="Judge the sites for this block.")
     ] = None,
     targets: Targets = None,
     exclude: Exclude = None,

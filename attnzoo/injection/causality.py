@@ -38,13 +38,7 @@ class CausalityWatch:
 
 
 def _is_triangular(mask: Tensor) -> bool:
-    if (
-        mask.is_meta
-        or mask.ndim < 2
-        or mask.shape[-1] != mask.shape[-2]
-        or mask.shape[-1] < 3
-        or not mask.numel()
-    ):
+    if mask.is_meta or mask.ndim < 2 or mask.shape[-1] != mask.shape[-2] or mask.shape[-1] < 3 or not mask.numel():
         return False
     corner = mask[(0,) * (mask.ndim - 2)][:32, :32]
     future = torch.ones_like(corner, dtype=torch.bool).triu(1)

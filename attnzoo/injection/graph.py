@@ -76,11 +76,7 @@ class Graph(Observer):
 
     def leave(self, path: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         idle = isinstance(output, Tensor) and args and output is args[0] and _node(output) is not None
-        if (
-            idle
-            and len(self.nodes) == self._stack[-1].start
-            and not isinstance(module, nn.Identity | nn.Sequential)
-        ):
+        if idle and len(self.nodes) == self._stack[-1].start and not isinstance(module, nn.Identity | nn.Sequential):
             output = torch.ops.aten.alias(output)  # drop-path does nothing in eval mode, but is still there
         while (call := self._stack.pop()).path != path:  # the model caught an error of its own
             pass
@@ -104,7 +100,7 @@ class Graph(Observer):
             _describe(self.nodes[-1], args)
         if operator.is_view:
             for view in tensors_in([output]):
-                if view is not args[0] and torch._C._is_alias_of(view, args[0]):
+                if view is not args[0] and view.untyped_storage() is args[0].untyped_storage():
                     view.__dict__["_base_tensor"] = args[0].__dict__.get("_base_tensor", args[0])
         if not parents or (output is args[0] and not operator._schema.is_mutable):
             return

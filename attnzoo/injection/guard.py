@@ -8,7 +8,7 @@ layer's parent gets a subclass, which the compiler does notice and which sees ea
 import copyreg
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -27,9 +27,7 @@ class Guard:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and _count_carriers(self) < self.__dict__.get(_COUNT, 0):
-            raise RuntimeError(
-                _order_of_calls(f"A layer of {type(self).__name__} that carried attention is gone")
-            )
+            raise RuntimeError(_order_of_calls(f"A layer of {type(self).__name__} that carried attention is gone"))
         return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
@@ -56,13 +54,11 @@ class Guard:
         return self
 
     def __prepare_scriptable__(self) -> None:
-        raise RuntimeError(
-            "torch.jit.script cannot compile an injected model. Use torch.export or torch.jit.trace."
-        )
+        raise RuntimeError("torch.jit.script cannot compile an injected model. Use torch.export or torch.jit.trace.")
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Pickle finds classes by name, and this one shares its name with the host's.
-        build, arguments, *state = super().__reduce_ex__(max(protocol, 2))
+        build, arguments, *state = cast(tuple[Any, ...], super().__reduce_ex__(max(protocol, 2)))
         if build is copyreg.__newobj__:  # type: ignore[attr-defined]
             return _new_guarded, (self._unguarded,), *state
         return build, arguments, *state
@@ -71,7 +67,7 @@ class Guard:
 def guard(module: nn.Module) -> None:
     """Give `module` the subclass."""
     if not isinstance(module, Guard):
-        module.__class__ = _guarded_class(type(module))
+        module.__class__ = _guarded_class(cast(Any, type(module)))
     _recount(module)
 
 
@@ -94,7 +90,7 @@ def hold_statistics(module: Any) -> None:
 @functools.cache
 def _guarded_class(base: type) -> type:
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    return type(base)(base.__name__, (Guard, base), {**names, "_unguarded": base})  # type: ignore[misc]
+    return type(base)(base.__name__, (Guard, base), {**names, "_unguarded": base})
 
 
 def _new_guarded(base: type) -> Any:

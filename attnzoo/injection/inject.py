@@ -56,12 +56,8 @@ def inject(
     refuse_distributed(model, "inject")
     if fixed := {"device", "dtype", "channels"} & options.keys():
         raise TypeError(f"inject takes {fixed.pop()} from each site. Leave that option out.")
-    registry.check_block_options(
-        block, options, also=("targets", "exclude", "where", "identity", "example_input")
-    )
-    sites = find_sites(
-        host, block, targets=targets, exclude=exclude, where=where, example_input=example_input
-    )
+    registry.check_block_options(block, options, also=("targets", "exclude", "where", "identity", "example_input"))
+    sites = find_sites(host, block, targets=targets, exclude=exclude, where=where, example_input=example_input)
     places = list(dict.fromkeys(site.place for site in sites if site.skipped is None and site.place))
     unfit = [site for site in sites if site.skipped not in (None, EXCLUDED, OUTER)]
     if taken := [site.name for site in sites if site.skipped == OCCUPIED]:
@@ -72,13 +68,9 @@ def inject(
     if not places:
         raise ValueError(_why_none(type(host).__name__, registry.label(block), sites, unfit))
     recipe = {**options, "identity": identity}
-    built = build(
-        host, [(place, block, recipe) for place in {place.path: place for place in places}.values()]
-    )
+    built = build(host, [(place, block, recipe) for place in {place.path: place for place in places}.values()])
     if unfit:  # before installing, since a warning may be set to raise
-        message = (
-            f"{registry.label(block)!r} goes to {len(built)} sites and skips {len(unfit)}. {_reasons(unfit)}"
-        )
+        message = f"{registry.label(block)!r} goes to {len(built)} sites and skips {len(unfit)}. {_reasons(unfit)}"
         warnings.warn(f"{message} attnzoo.find_sites lists them all.", SkippedSitesWarning, stacklevel=2)
     install(host, built)
     return model
@@ -94,9 +86,7 @@ def _why_none(host: str, block: str, sites: list[Site], unfit: list[Site]) -> st
         return f"exclude= leaves no site in {host}. Exclude less; attnzoo.find_sites(model) lists the sites."
     remedy = "Pass targets= to name other modules."
     if any(str(site.skipped).startswith(NEEDS_2D) for site in unfit):
-        able = [
-            name for name in registry.list_blocks() if not getattr(registry.resolve(name), "needs_2d", True)
-        ]
+        able = [name for name in registry.list_blocks() if not getattr(registry.resolve(name), "needs_2d", True)]
         remedy = f"These blocks would work: {', '.join(able)}."
     return f"No site in {host} can take {block!r}. {_reasons(unfit)} {remedy}"
 

@@ -64,7 +64,7 @@ def _nearest_weight(model: nn.Module, path: str) -> Tensor:
 
 
 def _weights_before(model: nn.Module, path: str) -> Iterator[Tensor]:
-    below = None
+    below: Any = None
     for ancestor in map(model.get_submodule, lineage(path)):
         children = [child for name, child in ancestor.named_children() if name != CHILD]
         for child in reversed(children[: children.index(below)] if below in children else children):
@@ -108,6 +108,4 @@ def _check_shape(block: nn.Module, channels: int, name: str) -> None:
     remedy = f"Block {name!r} must take any N × C × H × W tensor."
     result, _ = dry_run(block, [as_inputs(block, shape)], _OutputShape, remedy)
     if result.shape != shape:
-        raise ValueError(
-            f"Block {name!r} must keep the shape to be injected, but turns {shape} into {result.shape}."
-        )
+        raise ValueError(f"Block {name!r} must keep the shape to be injected, but turns {shape} into {result.shape}.")

@@ -15,9 +15,7 @@ from attnzoo.tracing.shadow import unwrap
 def injected(model: nn.Module) -> dict[str, nn.Module]:
     """Each injected block, under the path that `model.get_submodule` takes."""
     unwrap(model)
-    return {
-        f"{path}.{CHILD}.block".lstrip("."): attachment.block for path, _, attachment in attachments(model)
-    }
+    return {f"{path}.{CHILD}.block".lstrip("."): attachment.block for path, _, attachment in attachments(model)}
 
 
 def eject(model: ModelT) -> ModelT:
@@ -73,6 +71,4 @@ def require_attachments(model: nn.Module, verb: str) -> list[Attachment]:
     """The model's attachments, of which there must be some."""
     if found := [attachment for _, _, attachment in attachments(unwrap(model))]:
         return found
-    raise ValueError(
-        f"{type(model).__name__} has no injected attention to {verb}. Call attnzoo.inject first."
-    )
+    raise ValueError(f"{type(model).__name__} has no injected attention to {verb}. Call attnzoo.inject first.")

@@ -47,9 +47,7 @@ def load(model: ModelT, path: storage.StrPath, *, block: BlockSpec | None = None
     host = unwrap(model)
     refuse_distributed(model, "load")
     if taken := [where for where, _, _ in attachments(host)]:
-        raise ValueError(
-            f"There is already a block at {first_few(taken)}. Pass a fresh host, or eject first."
-        )
+        raise ValueError(f"There is already a block at {first_few(taken)}. Pass a fresh host, or eject first.")
     if any(parameter.is_meta for parameter in host.parameters()):
         raise ValueError("The host is on the meta device and cannot hold weights. Build it on a real device.")
     description, tensors = storage.read(path, "injection")
@@ -99,8 +97,5 @@ def _request(site: dict[str, Any], block: BlockSpec | None, path: storage.StrPat
             f"{os.fspath(path)} does not say how to build its block, which had no registered name or "
             "had options that are not plain data. Pass its class or factory: attnzoo.load(host, path, block=...)."
         )
-    if isinstance(chosen, str) and ":" not in chosen and chosen not in registry.list_blocks():
-        raise ValueError(
-            f"{os.fspath(path)} uses the block {chosen!r}. Import the code that registers it first."
-        )
+    registry.require_registered(chosen, os.fspath(path))
     return Place(**site["place"]), chosen, dict(site["options"])

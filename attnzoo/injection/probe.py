@@ -83,9 +83,7 @@ class Probe:
         batch_axis = 0 if node.from_convolution and axis == 1 else self._batch_axis(output)
         if axis is None or batch_axis is None or axis == batch_axis:
             return f"its batch and channel axes are unclear in the shape {node.shape}"
-        shapes = {
-            (len(n.shape), n.shape[axis:][:1]) for call in calls for i, n in call.outputs if i == output.item
-        }
+        shapes = {(len(n.shape), n.shape[axis:][:1]) for call in calls for i, n in call.outputs if i == output.item}
         if len(shapes) > 1:
             return f"{path} is called with different numbers of channels"
         place = Place(path, output.item, output.levels, node.shape[axis], len(node.shape), batch_axis, axis)

@@ -32,6 +32,10 @@ class _Path:
     nodes: list[Node]
     layers: int
 
+    def splits(self) -> set[Node]:
+        """The tensors of which it takes only some channels."""
+        return {node.parents[0] for node in self.nodes if _takes_a_piece(node)}
+
     def enlarges(self) -> bool:
         return any(node.operator.startswith(("upsample", "conv_transpose")) for node in self.nodes)
 
@@ -46,9 +50,7 @@ def find_residuals(graph: Graph) -> list[Residual]:
         skip, branch = sorted(paths, key=lambda path: path.layers)
         inside = [found[node] for node in branch.nodes if node in found]
         if _is_residual(fork, skip, branch, inside) and not any(node in found for node in skip.nodes):
-            found[total] = Residual(
-                total, fork, branch.end, [inner for inner in inside if not inner.enclosed]
-            )
+            found[total] = Residual(total, fork, branch.end, [inner for inner in inside if not inner.enclosed])
             for inner in inside:
                 inner.enclosed = True
     return list(found.values())
@@ -62,9 +64,7 @@ def _trace_back(a: Node, b: Node) -> tuple[Node, list[_Path]] | None:
     while frontier:
         _, node = heapq.heappop(frontier)
         if sides[node] == 3:
-            return node, [
-                _path(node, end, [n for n in passed if sides[n] == side]) for end, side in ((a, 1), (b, 2))
-            ]
+            return node, [_path(node, end, [n for n in passed if sides[n] == side]) for end, side in ((a, 1), (b, 2))]
         passed.append(node)
         for parent in node.parents:
             if parent not in sides:
@@ -84,16 +84,16 @@ def _path(fork: Node, end: Node, latest_first: list[Node]) -> _Path:
 def _is_residual(fork: Node, skip: _Path, branch: _Path, inside: list[Residual]) -> bool:
     if skip.layers == branch.layers or skip.layers > _MOST_LAYERS_ON_A_SKIP:
         return False
-    if any(_takes_a_piece(node) or _is_attention(node) for node in skip.nodes):
-        return False  # a cascade over channel groups, or a term added to an attention result
+    if skip.splits() & branch.splits():
+        return False  # the two start from different pieces of one tensor, as in a cascade over channel groups
+    if any(map(_is_attention, skip.nodes)):
+        return False  # a term added to an attention result
     if branch.layers == 1 and any(node.operator not in _COPIES for node in skip.nodes):
         return False  # parallel forms of one convolution, to be merged for inference
     if skip.layers and branch.enlarges() and not skip.enlarges():
         return False  # a pyramid's lateral connection
     # In x + f(x) + g(x), the second sum only adds to the first one's branch.
-    return not any(
-        inner.fork.index < fork.index or (skip.layers and inner.total is branch.end) for inner in inside
-    )
+    return not any(inner.fork.index < fork.index or (skip.layers and inner.total is branch.end) for inner in inside)
 
 
 def _takes_a_piece(node: Node) -> bool:
@@ -122,9 +122,7 @@ def _walk_back(residual: Residual) -> Iterator[tuple[Node, int | None]]:
     while node.index > residual.fork.index:
         axis = node.channel_axis if axis is None else axis
         yield node, axis
-        parents = (
-            node.parents if len(node.parents) == 1 else [p for p in node.parents if p.shape == node.shape]
-        )
+        parents = node.parents if len(node.parents) == 1 else [p for p in node.parents if p.shape == node.shape]
         if node.weighted or not parents or _is_attention(node):
             return
         parent = max(parents, key=lambda parent: parent.index)

@@ -88,9 +88,7 @@ def _residual_candidates(probe: Probe, where: Where) -> list[_Candidate]:
         options = probe.after(name) if where == "output" else probe.on_branch(runs[0], len(runs))
         candidate_of.update(dict.fromkeys(runs, _Candidate(name, options)))
     for residual, candidate in candidate_of.items():
-        candidate.inner += [
-            candidate_of[inner] for inner in residual.inner if candidate_of[inner] is not candidate
-        ]
+        candidate.inner += [candidate_of[inner] for inner in residual.inner if candidate_of[inner] is not candidate]
     return list(dict.fromkeys(candidate_of.values()))
 
 
@@ -110,14 +108,10 @@ def _narrow(probe: Probe, candidates: list[_Candidate], targeted: list[str]) -> 
     return chosen
 
 
-def _judge(
-    model: nn.Module, candidates: list[_Candidate], needs_2d: bool | None, excluded: set[str]
-) -> Iterator[Site]:
+def _judge(model: nn.Module, candidates: list[_Candidate], needs_2d: bool | None, excluded: set[str]) -> Iterator[Site]:
     carriers = {path for path, module in model.named_modules() if CHILD in module._modules}
     places = {candidate: [p for p in candidate.options if isinstance(p, Place)] for candidate in candidates}
-    fitting = {
-        candidate: [p for p in places[candidate] if p.is_2d or not needs_2d] for candidate in candidates
-    }
+    fitting = {candidate: [p for p in places[candidate] if p.is_2d or not needs_2d] for candidate in candidates}
     for candidate in candidates:
         place = next(iter(fitting[candidate] or places[candidate]), None)
         if within(place.path if place else candidate.name, excluded) or within(candidate.name, excluded):
@@ -132,8 +126,8 @@ def _judge(
             skipped = OCCUPIED
         else:
             skipped = None
-        seen = (place.path, place.channels, place.layout) if place else (None, None, None)
-        yield Site(candidate.name, *seen, bool(candidate.inner), skipped, place)
+        after, channels, layout = (place.path, place.channels, place.layout) if place else (None, None, None)
+        yield Site(candidate.name, after, channels, layout, bool(candidate.inner), skipped, place)
 
 
 def _descendants(candidate: _Candidate) -> Iterator[_Candidate]:

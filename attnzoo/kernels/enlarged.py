@@ -18,19 +18,7 @@ from torch import Tensor
 from attnzoo.kernels.launch import helper, launch, next_task
 from attnzoo.kernels.matmul import HELD_8_BY_3, HELD_24, multiply, vectors_in, workers_for_sums
 from attnzoo.kernels.memory import allocate
-from attnzoo.kernels.simd import (
-    LANES,
-    lane_numbers,
-    largest,
-    load,
-    pack,
-    registers,
-    store,
-    total,
-    unpack,
-    where,
-    zeros,
-)
+from attnzoo.kernels.simd import LANES, lane_numbers, largest, load, pack, registers, store, total, unpack, where, zeros
 
 # Taps are laid out as [tap, vector of channels, pixel, lane], for this many pixels.
 _PIXELS = 72
@@ -73,18 +61,10 @@ def _padded(weight: Tensor) -> Tensor:
     return (F.pad(weight, padding) if any(padding) else weight).contiguous()
 
 
-def _run(
-    function: Any, x: Tensor, hidden: int, scale: int, kernel: Tensor, scratch: Tensor, *rest: Any
-) -> None:
+def _run(function: Any, x: Tensor, hidden: int, scale: int, kernel: Tensor, scratch: Tensor, *rest: Any) -> None:
     x = x.contiguous(memory_format=torch.channels_last)
-    tables = (
-        _blends(x.shape[2], scale, x.dtype),
-        _blends(x.shape[3], scale, x.dtype),
-        _centre(scale, x.dtype),
-    )
-    launch(
-        function, len(scratch), x, *x.shape, hidden, scale, *tables, kernel, scratch, scratch.shape[1], *rest
-    )
+    tables = (_blends(x.shape[2], scale, x.dtype), _blends(x.shape[3], scale, x.dtype), _centre(scale, x.dtype))
+    launch(function, len(scratch), x, *x.shape, hidden, scale, *tables, kernel, scratch, scratch.shape[1], *rest)
 
 
 @functools.lru_cache(maxsize=64)
@@ -111,11 +91,7 @@ def _copy_pixels(job: Any, first: int, count: int, at: int) -> None:
     pitch = (channels + LANES - 1) // LANES * LANES
     for pixel in range((count + 7) // 8 * 8):
         for channel in range(0, channels, LANES):
-            value = (
-                load(x, (first + pixel) * channels + channel, channels - channel)
-                if pixel < count
-                else zeros(x)
-            )
+            value = load(x, (first + pixel) * channels + channel, channels - channel) if pixel < count else zeros(x)
             store(scratch, at + pixel * pitch + channel, LANES, value)
 
 
@@ -194,7 +170,7 @@ def _reduce_phases(job: Any, lines: tuple[int, int, int], pixel: int, i: int, j:
 
 def _backward(job: Any) -> None:
     workers, _, samples, channels, height, width, hidden = job[0][:7]
-    (kernel, scratch, share), (grad_x, sums, bias_sums) = job[0][11:14], job[0][19:]
+    (kernel, scratch, share), (grad_x, sums) = job[0][11:14], job[0][19:21]
     sources, vectors = (channels + LANES - 1) // LANES, (hidden + LANES - 1) // LANES
     pitch, panels, pixels = sources * LANES, 9 * vectors, samples * height * width
     while True:
@@ -234,11 +210,7 @@ def _backward(job: Any) -> None:
 def _gather_taps(job: Any, target: int, out: int, bias_at: int) -> None:
     """The gradient of one pixel's nine taps, from every phase that blended them."""
     height, width, hidden, scale, row_blends, column_blends, centre = job[0][4:11]
-    taps, (signs, argmax, grad_features, grad_means, grad_peaks), bias_sums = (
-        job[0][12],
-        job[0][14:19],
-        job[0][21],
-    )
+    taps, (signs, argmax, grad_features, grad_means, grad_peaks), bias_sums = (job[0][12], job[0][14:19], job[0][21])
     zero, vectors = zeros(taps), (hidden + LANES - 1) // LANES
     share = zero + 1.0 / (hidden * scale * scale)
     # The target is neighbour (dy, dx) of the pixel at (i + 1 - dy, j + 1 - dx).
@@ -255,16 +227,12 @@ def _gather_taps(job: Any, target: int, out: int, bias_at: int) -> None:
                 for dx in dxs:
                     pixel = target + (1 - dy) * width + 1 - dx
                     from_mean = share * grad_means[pixel]
-                    from_features = centre[py] * load(
-                        grad_features, pixel * hidden + channel, hidden - channel
-                    )
+                    from_features = centre[py] * load(grad_features, pixel * hidden + channel, hidden - channel)
                     signs_at = ((pixel * vectors + vector) * scale + py) * scale
                     for px in range(scale - reach if dx == 2 else 0, reach if dx == 0 else scale):
                         grad = from_mean + centre[px] * from_features
                         grad = where(
-                            lanes == argmax[pixel] - (py * scale + px) * hidden,
-                            grad + grad_peaks[pixel],
-                            grad,
+                            lanes == argmax[pixel] - (py * scale + px) * hidden, grad + grad_peaks[pixel], grad
                         )
                         grad = where(unpack(signs[signs_at + px]), grad, 0.0)
                         for kx in range(3):

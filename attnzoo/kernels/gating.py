@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attnzoo.kernels.launch import ABSENT, PADDED, Strided, helper
@@ -12,13 +13,13 @@ from attnzoo.kernels.simd import LANES, first, largest, load, splat, store, tota
 from attnzoo.kernels.sweep import Shape, next_part, offset, plan
 
 
-def pool(
-    x: Tensor, gate: Tensor | None, over: Sequence[Shape], with_max: bool, with_ties: bool
-) -> list[Tensor]:
+def pool(x: Tensor, gate: Tensor | None, over: Sequence[Shape], with_max: bool, with_ties: bool) -> list[Tensor]:
     """The means of `x * gate` over one or two sets of axes.
 
     If asked, also the maximum over the first set, and how often it occurs.
     """
+    if gate is None and len(over) == 1 and not with_max:
+        return [x.mean(over[0], keepdim=True)]  # with nothing to fuse, torch is already at the memory's limit
     shapes = [tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)) for axes in over]
     sweep = plan(x, _shape(gate), *shapes)
     sums = [sweep.accumulator(x, shape) for shape in shapes]
@@ -54,13 +55,13 @@ def rescale(x: Tensor, a: Tensor, b: Tensor | None, onto: Tensor | None) -> Tens
     """`x * a * b`, added in place `onto` a map if one is given."""
     sweep = plan(x, a.shape, _shape(b))
     out = allocate(x, x.shape, sweep.format) if onto is None else onto.contiguous(memory_format=sweep.format)
+    if b is None and onto is None:
+        return torch.mul(x, a, out=out)
     sweep.run(_rescale, x, a, b, None if onto is None else out, out)
     return out
 
 
-def rescale_backward(
-    x: Tensor, a: Tensor, b: Tensor | None, grad: Tensor
-) -> tuple[Tensor, Tensor, Tensor | None]:
+def rescale_backward(x: Tensor, a: Tensor, b: Tensor | None, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     """The gradients of `x * a * b`."""
     sweep = plan(x, a.shape, _shape(b))
     grad_x, grad_a = allocate(x, x.shape, sweep.format), sweep.accumulator(x, a.shape)

@@ -19,9 +19,11 @@ import numba
 import torch
 from llvmlite import ir
 from numba.core import types
-from numba.extending import intrinsic
 
-helper = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+from attnzoo.kernels.simd import intrinsic
+
+_INLINED: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+helper: Any = numba.njit(error_model="numpy", **_INLINED)
 
 _ELEMENTS = {
     torch.float32: types.float32,
@@ -82,9 +84,7 @@ class Launcher:
             else:
                 self._pointers.append(len(self._words))
                 self._words.extend((0, *argument[1:]) if isinstance(argument, Strided) else (0,))
-                kinds.append(
-                    (argument.data.dtype, argument.inner) if isinstance(argument, Strided) else argument.dtype
-                )
+                kinds.append((argument.data.dtype, argument.inner) if isinstance(argument, Strided) else argument.dtype)
         self._compiled = _compile(kernel, tuple(kinds))
 
     def __call__(self, *tensors: torch.Tensor) -> None:
@@ -112,7 +112,7 @@ def launch(kernel: Callable[[Any], None], tasks: int, *arguments: torch.Tensor |
 def _compile(kernel: Callable[[Any], None], kinds: tuple[Any, ...]) -> Any:
     signature = types.void(types.CPointer(types.Tuple([_numba_type(kind) for kind in kinds])))
     try:
-        compiled = numba.cfunc(signature, cache=True, error_model="numpy")(kernel)
+        compiled: Any = numba.cfunc(signature, cache=True, error_model="numpy")(kernel)
     except RuntimeError:  # no writable folder for the cache
         compiled = numba.cfunc(signature, error_model="numpy")(kernel)
     function: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address)

@@ -47,8 +47,5 @@ def multiply(out: Any, a: Any, b: Any, sizes: Any, held: Any, add: bool) -> None
                 for r in range(held[0]):
                     at = out[1] + (row + r) * out[2] + (vector + v) * out[3]
                     store(
-                        out[0],
-                        at,
-                        LANES,
-                        sums[v * held[0] + r] + (load(out[0], at, LANES) if add else zeros(out[0])),
+                        out[0], at, LANES, sums[v * held[0] + r] + (load(out[0], at, LANES) if add else zeros(out[0]))
                     )

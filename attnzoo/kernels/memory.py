@@ -14,9 +14,7 @@ if _ADVICE is not None:
     _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
-def allocate(
-    like: Tensor, shape: Sequence[int], format: torch.memory_format = torch.contiguous_format
-) -> Tensor:
+def allocate(like: Tensor, shape: Sequence[int], format: torch.memory_format = torch.contiguous_format) -> Tensor:
     """An uninitialised tensor, on huge pages if it is large, as NumPy's are.
 
     Faulting in a fresh map 4 KiB at a time takes several times as long as a kernel's pass over it.

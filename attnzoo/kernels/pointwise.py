@@ -55,14 +55,7 @@ def _convolve(job: Any) -> None:
                     store(scratch, x_at + channel * _PIXELS + k, LANES, value)
             sizes = (outputs, (count + LANES - 1) // LANES, 1, channels)
             source = (scratch, x_at, LANES, 0, _PIXELS)
-            multiply(
-                (scratch, out_at, _PIXELS, LANES),
-                (weight, 0, channels, 0, 1),
-                source,
-                sizes,
-                HELD_8_BY_3,
-                False,
-            )
+            multiply((scratch, out_at, _PIXELS, LANES), (weight, 0, channels, 0, 1), source, sizes, HELD_8_BY_3, False)
             for channel in range(outputs):
                 for k in range(0, count, LANES):
                     value = load(scratch, out_at + channel * _PIXELS + k, LANES) + bias[channel]

@@ -10,10 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
+from numba import extending
 from numba.core import cgutils, types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 LANES = 16
+
+# Untyped, since an intrinsic's first parameter is numba's and callers leave it out.
+intrinsic: Any = extending.intrinsic
 
 _INT32 = ir.IntType(32)
 _LANE_NUMBERS = ir.Constant(ir.VectorType(_INT32, LANES), list(range(LANES)))
@@ -103,9 +107,7 @@ def splat(typing: Any, scalar: Any) -> Any:
 def lane_numbers(typing: Any, like: Any) -> Any:
     """0, 1, ... 15, of the element type that the pointer `like` points to."""
     vector = Vector(like.dtype)
-    return vector(like), lambda context, builder, *_: builder.sitofp(
-        _LANE_NUMBERS, context.get_value_type(vector)
-    )
+    return vector(like), lambda context, builder, *_: builder.sitofp(_LANE_NUMBERS, context.get_value_type(vector))
 
 
 @intrinsic(prefer_literal=True)
@@ -198,9 +200,7 @@ def total(typing: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         kind = values[0].type
         arguments = [kind.element(-0.0), values[0]]
-        return _call(
-            builder, "llvm.vector.reduce.fadd.{}", kind, kind.element, arguments, fastmath=["reassoc"]
-        )
+        return _call(builder, "llvm.vector.reduce.fadd.{}", kind, kind.element, arguments, fastmath=["reassoc"])
 
     return vector.element(vector), emit
 
@@ -211,9 +211,7 @@ def largest(typing: Any, vector: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         kind = values[0].type
-        return _call(
-            builder, "llvm.vector.reduce.fmax.{}", kind, kind.element, list(values), fastmath=["nnan"]
-        )
+        return _call(builder, "llvm.vector.reduce.fmax.{}", kind, kind.element, list(values), fastmath=["nnan"])
 
     return vector.element(vector), emit
 
@@ -221,14 +219,10 @@ def largest(typing: Any, vector: Any) -> Any:
 @intrinsic
 def pack(typing: Any, mask: Any) -> Any:
     """A mask as 16 bits."""
-    return types.int16(mask), lambda context, builder, _, values: builder.bitcast(
-        values[0], ir.IntType(LANES)
-    )
+    return types.int16(mask), lambda context, builder, _, values: builder.bitcast(values[0], ir.IntType(LANES))
 
 
 @intrinsic
 def unpack(typing: Any, bits: Any) -> Any:
     """The mask that `pack` made `bits` from."""
-    return MASK(bits), lambda context, builder, _, values: builder.bitcast(
-        values[0], context.get_value_type(MASK)
-    )
+    return MASK(bits), lambda context, builder, _, values: builder.bitcast(values[0], context.get_value_type(MASK))

@@ -59,9 +59,7 @@ def _bands(x: Tensor) -> int:
     return (x.shape[2] + _ROWS - 1) // _ROWS
 
 
-def _run(
-    kernel: Any, x: Tensor, out: Tensor, by_channel: bool, shape: torch.Size, fan_out: int, taps: Tensor
-) -> None:
+def _run(kernel: Any, x: Tensor, out: Tensor, by_channel: bool, shape: torch.Size, fan_out: int, taps: Tensor) -> None:
     groups, bands = _groups(shape[0], by_channel), _bands(x)
     geometry = (groups, bands, *out.shape[1:], shape[1], fan_out, Fixed(shape[2]), by_channel)
     launch(kernel, x.shape[0] * bands * groups, *geometry, x, *x.stride(), out, *out.stride(), taps)
@@ -72,12 +70,7 @@ def _locate(job: Any, task: int) -> tuple[int, int, int, int]:
     """A task's sample, first output channel, top row and number of rows."""
     groups, bands, height, by_channel = job[0][1], job[0][2], job[0][4], job[0][9]
     top = task // groups % bands * _ROWS
-    return (
-        task // groups // bands,
-        task % groups * (LANES if by_channel != 0 else 1),
-        top,
-        min(_ROWS, height - top),
-    )
+    return (task // groups // bands, task % groups * (LANES if by_channel != 0 else 1), top, min(_ROWS, height - top))
 
 
 @helper
@@ -93,11 +86,7 @@ def _copy_padded(job: Any, tile: Any, sample: int, channel: int, top: int, rows:
         begin, end = max(start, 0), min(start + span, width) if 0 <= y < height else 0
         if by_channel != 0:
             for column in range(start, start + span):
-                value = (
-                    load(x, line + column * column_step, channels - channel)
-                    if begin <= column < end
-                    else zeros(x)
-                )
+                value = load(x, line + column * column_step, channels - channel) if begin <= column < end else zeros(x)
                 store(tile, row * _PITCH + (column - start) * LANES, LANES, value)
         else:
             for column in range(0, span + LANES, LANES):
@@ -108,7 +97,7 @@ def _copy_padded(job: Any, tile: Any, sample: int, channel: int, top: int, rows:
 
 def _convolve(job: Any) -> None:
     channels, _, width, fan_in, fan_out, size, by_channel = job[0][3:10]
-    out, sample_step, channel_step, row_step, column_step, taps = job[0][15:]
+    out, sample_step, channel_step, row_step, column_step = job[0][15:20]
     tile, count = scratch(_TILE, out), fan_in * size * size
     shift, pixels = (LANES, 1) if by_channel != 0 else (1, LANES)
     while True:
@@ -138,9 +127,7 @@ def _convolve(job: Any) -> None:
                         for r in range(_ROWS_AT_ONCE):
                             if row + r < rows:
                                 earlier = (
-                                    load(out, at + r * row_step, n)
-                                    if source
-                                    else _tap(job, channel, count, count)
+                                    load(out, at + r * row_step, n) if source else _tap(job, channel, count, count)
                                 )
                                 store(out, at + r * row_step, n, earlier + sums[r])
 
@@ -178,10 +165,7 @@ def _correlate(job: Any) -> None:
             for source in range(fan_in):
                 _copy_padded(job, tile, sample, channel * fan_in + source, top, rows, left)
                 for tap in range(size * size):
-                    partial, moved = (
-                        registers(_ROWS_AT_ONCE, zeros(grad)),
-                        tap // size * _PITCH + tap % size * shift,
-                    )
+                    partial, moved = (registers(_ROWS_AT_ONCE, zeros(grad)), tap // size * _PITCH + tap % size * shift)
                     for row in range(0, rows, _ROWS_AT_ONCE):
                         for column in columns:
                             for r in range(_ROWS_AT_ONCE):
@@ -189,8 +173,5 @@ def _correlate(job: Any) -> None:
                                 partial[r] += load(grads, at, LANES) * load(tile, at + moved, LANES)
                     at = (task * (count + 1) + source * size * size + tap) * LANES
                     store(
-                        sums,
-                        at,
-                        LANES,
-                        load(sums, at, LANES) + (partial[0] + partial[1]) + (partial[2] + partial[3]),
+                        sums, at, LANES, load(sums, at, LANES) + (partial[0] + partial[1]) + (partial[2] + partial[3])
                     )

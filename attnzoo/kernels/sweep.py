@@ -31,19 +31,12 @@ class Sweep:
     """A planned pass. Everything but the addresses is worked out once: small maps take microseconds."""
 
     def __init__(
-        self,
-        shape: Shape,
-        channels_last: bool,
-        dtype: torch.dtype,
-        shapes: Sequence[Shape | None],
-        threads: int,
+        self, shape: Shape, channels_last: bool, dtype: torch.dtype, shapes: Sequence[Shape | None], threads: int
     ) -> None:
         samples, _, height, width = self.shape = shape
         self.channels_last = channels_last
         self.format = torch.channels_last if channels_last else torch.contiguous_format
-        self.merged = not channels_last and all(
-            s is None or s[2] * s[3] in (1, height * width) for s in shapes
-        )
+        self.merged = not channels_last and all(s is None or s[2] * s[3] in (1, height * width) for s in shapes)
         wanted = threads // math.gcd(samples, threads)
         if self.merged and any(s is not None and s[2] * s[3] > 1 for s in shapes):
             wanted = max(wanted, height * width // _PIXELS_PER_PART)

@@ -79,9 +79,7 @@ def _share(job: Any, worker: int) -> tuple[int, int, int, int]:
 
 
 def _convolve(job: Any) -> None:
-    workers, _, _, sources, targets, scratch, x, channels, y, outputs, height, width, mask, masked = job[0][
-        :14
-    ]
+    workers, _, _, sources, targets, scratch, x, channels, y, outputs, height, width, mask, masked = job[0][:14]
     kernel, bias, relu = job[0][14:]
     while True:
         worker = next_task(job)
@@ -100,15 +98,11 @@ def _convolve(job: Any) -> None:
                     HELD_24,
                     False,
                 )
-            transform_output(
-                Image(y, outputs, height, width, mask, masked), first, count, scratch, y_at, bias, relu
-            )
+            transform_output(Image(y, outputs, height, width, mask, masked), first, count, scratch, y_at, bias, relu)
 
 
 def _correlate(job: Any) -> None:
-    workers, _, blocks, sources, targets, scratch, x, channels, y, outputs, height, width, mask, masked = job[
-        0
-    ][:14]
+    workers, _, blocks, sources, targets, scratch, x, channels, y, outputs, height, width, mask, masked = job[0][:14]
     totals, bias_totals = job[0][14:]
     x_step, y_step = position_step(sources), position_step(targets)
     while True:
@@ -126,13 +120,7 @@ def _correlate(job: Any) -> None:
                 first, bias_at = start + block * TILES, worker * targets * LANES
                 transform_input(inputs, first, end - first, scratch, x_at + block * POSITIONS * x_step)
                 transform_grad(
-                    grads,
-                    first,
-                    end - first,
-                    scratch,
-                    y_at + block * POSITIONS * y_step,
-                    bias_totals,
-                    bias_at,
+                    grads, first, end - first, scratch, y_at + block * POSITIONS * y_step, bias_totals, bias_at
                 )
             for position in range(POSITIONS):
                 totals_at = (worker * POSITIONS + position) * targets * sources * _SQUARE

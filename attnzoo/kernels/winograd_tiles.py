@@ -62,18 +62,11 @@ def transform_input(image: Image, first: int, count: int, block: Any, start: int
             for j in range(6):
                 _input_1d(v, j, 6)
                 for i in range(6):
-                    store(
-                        block,
-                        start + channel * TILES + tile * LANES + (i * 6 + j) * step,
-                        LANES,
-                        v[i * 6 + j],
-                    )
+                    store(block, start + channel * TILES + tile * LANES + (i * 6 + j) * step, LANES, v[i * 6 + j])
 
 
 @helper
-def transform_grad(
-    image: Image, first: int, count: int, block: Any, start: int, sums: Any, sums_at: int
-) -> None:
+def transform_grad(image: Image, first: int, count: int, block: Any, start: int, sums: Any, sums_at: int) -> None:
     """The transpose of `transform_output`. Also adds each channel's total to `sums`."""
     step = position_step((image.channels + LANES - 1) // LANES)
     for tile in range(TILES):
@@ -88,19 +81,12 @@ def transform_grad(
             for j in range(6):
                 _grad_1d(v, j, 6)
                 for i in range(6):
-                    store(
-                        block,
-                        start + channel * TILES + tile * LANES + (i * 6 + j) * step,
-                        LANES,
-                        v[i * 6 + j],
-                    )
+                    store(block, start + channel * TILES + tile * LANES + (i * 6 + j) * step, LANES, v[i * 6 + j])
             store(sums, sums_at + channel, LANES, load(sums, sums_at + channel, LANES) + running)
 
 
 @helper
-def transform_output(
-    image: Image, first: int, count: int, block: Any, start: int, bias: Any, relu: int
-) -> None:
+def transform_output(image: Image, first: int, count: int, block: Any, start: int, bias: Any, relu: int) -> None:
     """Write `count` tiles of 4 × 4 pixels from the block at `start`."""
     step = position_step((image.channels + LANES - 1) // LANES)
     for tile in range(count):
@@ -109,9 +95,7 @@ def transform_output(
             v, n = registers(36, zeros(block)), image.channels - channel
             for j in range(6):
                 for i in range(6):
-                    v[i * 6 + j] = load(
-                        block, start + channel * TILES + tile * LANES + (i * 6 + j) * step, LANES
-                    )
+                    v[i * 6 + j] = load(block, start + channel * TILES + tile * LANES + (i * 6 + j) * step, LANES)
                 _output_1d(v, j, 6)
             for i in range(4):
                 _output_1d(v, i * 6, 1)

@@ -28,14 +28,7 @@ def conv3(layer: Any, x: Tensor, relu: bool = False) -> Tensor:
 
 def fits(layer: nn.Conv2d, x: Tensor) -> bool:
     """Whether `layer` is a 3 × 3 convolution with a bias that keeps the size, and can take `x`."""
-    geometry = (
-        layer.kernel_size,
-        layer.stride,
-        layer.padding,
-        layer.dilation,
-        layer.groups,
-        layer.padding_mode,
-    )
+    geometry = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups, layer.padding_mode)
     return (
         geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros")
         and layer.bias is not None
@@ -99,15 +92,10 @@ def _backward(x: Tensor, weight: Tensor, y: Tensor | None, grad: Tensor, trained
         grad_x = winograd.convolve(grad, y, weight.flip(2, 3).transpose(0, 1), x.new_zeros(x.shape[1]), False)
         if not trained:
             return [grad_x, weight.new_zeros(weight.shape), weight.new_zeros(len(weight))]
-        return [
-            grad_x,
-            *(tensor.contiguous() for tensor in winograd.weight_gradients(_channels_last(x), grad, y)),
-        ]
+        return [grad_x, *(tensor.contiguous() for tensor in winograd.weight_gradients(_channels_last(x), grad, y))]
 
 
-define_operator(
-    "conv3(Tensor x, Tensor weight, Tensor bias, bool relu) -> Tensor", _forward, _allocate_result
-)
+define_operator("conv3(Tensor x, Tensor weight, Tensor bias, bool relu) -> Tensor", _forward, _allocate_result)
 define_operator(
     "conv3_backward(Tensor x, Tensor weight, Tensor? y, Tensor grad, bool trained) -> Tensor[]",
     _backward,

@@ -31,7 +31,7 @@ def convolve_enlarged(x: Tensor, conv: nn.Conv2d, scale: int) -> tuple[Tensor, T
         dtype = torch.get_autocast_dtype("cpu")
     elif dtype != conv.weight.dtype:
         return _plain(x, conv, scale)  # for torch's own error
-    inputs = [tensor.to(torch.promote_types(dtype, torch.float32)) for tensor in (x, conv.weight, conv.bias)]
+    inputs = [tensor.to(torch.promote_types(dtype, torch.float32)) for tensor in (x, *conv.parameters(False))]
     training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     features, mean, peak = _ConvolveEnlarged.apply(*inputs, scale, training)
     return features.to(dtype), mean.to(dtype), peak.to(dtype)
@@ -77,10 +77,7 @@ def _allocate_results(x: Tensor, weight: Tensor, bias: Tensor, scale: int, train
     hidden, kept = weight.shape[0], samples if training else 0
     return [
         torch.empty(
-            (samples, hidden, height, width),
-            dtype=x.dtype,
-            device=x.device,
-            memory_format=torch.channels_last,
+            (samples, hidden, height, width), dtype=x.dtype, device=x.device, memory_format=torch.channels_last
         ),
         x.new_empty(samples, 1, height, width),
         x.new_empty(samples, 1, height, width),
@@ -95,18 +92,14 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor, scale: int, training: bool
     return results
 
 
-def _backward(
-    x: Tensor, weight: Tensor, scale: int, saved: list[Tensor], grads: list[Tensor]
-) -> list[Tensor]:
+def _backward(x: Tensor, weight: Tensor, scale: int, saved: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
     results = allocate_convolution_grads(x, weight)
     kernels("enlarged").backward(x, weight, scale, saved, grads, results)
     return results
 
 
 define_operator(
-    "enlarged(Tensor x, Tensor weight, Tensor bias, int scale, bool training) -> Tensor[]",
-    _forward,
-    _allocate_results,
+    "enlarged(Tensor x, Tensor weight, Tensor bias, int scale, bool training) -> Tensor[]", _forward, _allocate_results
 )
 define_operator(
     "enlarged_backward(Tensor x, Tensor weight, int scale, Tensor[] saved, Tensor[] grads) -> Tensor[]",

@@ -65,11 +65,7 @@ class Gated:
         if not self._pending:
             return self._source
         term = (self._x, *self._pending, None)[:3]
-        return (
-            _GatedSum.apply(None, *term)
-            if torch.is_grad_enabled()
-            else kernels("gating").rescale(*term, None)
-        )
+        return _GatedSum.apply(None, *term) if torch.is_grad_enabled() else kernels("gating").rescale(*term, None)
 
     def _pool(self, over: tuple[Dims, ...], with_max: bool) -> Sequence[Tensor]:
         if not self._fused or len(self._pending) > 1:

@@ -6,13 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attnzoo.primitives.routing import (
-    is_full_precision_cpu,
-    is_stock,
-    kernels,
-    needs_plain_backward,
-    plain_backward,
-)
+from attnzoo.primitives.routing import is_full_precision_cpu, is_stock, kernels, needs_plain_backward, plain_backward
 
 
 def pointwise(layer: Any, x: Tensor) -> Tensor:
@@ -45,11 +39,7 @@ class _Pointwise(torch.autograd.Function):
         if needs_plain_backward(grad):
             return plain_backward(_plain, (x, weight, bias), (grad,))
         grad = grad.contiguous()
-        grad_x = (
-            kernels("pointwise").convolve(grad, weight.flatten(1).T, None)
-            if ctx.needs_input_grad[0]
-            else None
-        )
+        grad_x = kernels("pointwise").convolve(grad, weight.flatten(1).T, None) if ctx.needs_input_grad[0] else None
         with torch.autocast("cpu", enabled=False):
             grad_weight = (grad.flatten(2) @ x.flatten(2).mT).sum(0).view_as(weight)
         return grad_x, grad_weight, None if bias is None else grad.sum((0, 2, 3))

@@ -35,12 +35,10 @@ def may_rewrite(x: Tensor) -> bool:
     """False wherever the equations themselves are wanted: tracing, export, counting, torch.func."""
     if torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active():
         return False
-    if type(x) is not Tensor or x.is_meta or x.numel() == 0:
+    if type(x) is not Tensor or x.is_meta or torch.jit.is_tracing() or x.numel() == 0:
         return False
     return torch.compiler.is_compiling() or not (
-        torch.jit.is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-        or torch.autograd.forward_ad._current_level >= 0
+        torch._C._len_torch_dispatch_stack() or torch.autograd.forward_ad._current_level >= 0
     )
 
 
@@ -72,9 +70,7 @@ def needs_plain_backward(*grads: Tensor | None) -> bool:
     """True inside a backward pass that is itself differentiated or vectorised."""
     if torch.compiler.is_compiling():
         return False
-    return torch.is_grad_enabled() or any(
-        grad is not None and not torch._C._has_storage(grad) for grad in grads
-    )
+    return torch.is_grad_enabled() or any(grad is not None and not torch._C._has_storage(grad) for grad in grads)
 
 
 def plain_backward(

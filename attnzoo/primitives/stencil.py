@@ -6,25 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from attnzoo.primitives.routing import (
-    is_full_precision_cpu,
-    is_stock,
-    kernels,
-    needs_plain_backward,
-    plain_backward,
-)
+from attnzoo.primitives.routing import is_full_precision_cpu, is_stock, kernels, needs_plain_backward, plain_backward
 
 
 def thin_conv(layer: Any, x: Tensor) -> Tensor:
     """`layer(x)`, by a kernel where the CPU library would leave most vector lanes idle."""
     eager = not torch.compiler.is_compiling()
-    if (
-        eager
-        and is_stock(layer)
-        and is_full_precision_cpu(x)
-        and _is_thin(layer, x)
-        and _pays(x, layer.weight)
-    ):
+    if eager and is_stock(layer) and is_full_precision_cpu(x) and _is_thin(layer, x) and _pays(x, layer.weight):
         if not torch.is_grad_enabled():
             return kernels("stencil").convolve(x, layer.weight, layer.bias)
         return _Stencil.apply(x, layer.weight, layer.bias)

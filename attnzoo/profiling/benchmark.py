@@ -7,7 +7,7 @@ import itertools
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +29,6 @@ from attnzoo.tracing.shadow import unwrap
 
 Subject = BlockSpec | nn.Module
 Shape = Sequence[int]
-_T = TypeVar("_T")
 
 _MODES = {"inference": False, "training": True}
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -82,7 +81,7 @@ def benchmark(
         raise ValueError(f"cuda_graphs needs a CUDA device, and this run uses {target.type}.")
     turn = positive_number("seconds", seconds) / positive_int("rounds", rounds)
     named = _labelled(subjects)
-    settings = [
+    settings: list[Any] = [
         _among("mode", modes, _MODES),
         _among("dtype", dtypes, _DTYPES),
         _among("format", formats, _FORMATS),
@@ -107,9 +106,7 @@ def benchmark(
 class _Run:
     """One subject in one case."""
 
-    def __init__(
-        self, label: str, subject: Subject, case: _Case, device: torch.device, compiled: bool
-    ) -> None:
+    def __init__(self, label: str, subject: Subject, case: _Case, device: torch.device, compiled: bool) -> None:
         self._subject, self._case, self._device = subject, case, device
         self._timing = Timing(label, **vars(case), compiled=compiled)
         self._steps: Iterator[measure.Step] = iter(())
@@ -121,11 +118,7 @@ class _Run:
                 with measure.memory_limit(self._device):
                     action()
         except (RuntimeError, MemoryError) as error:
-            if not (
-                isinstance(error, MemoryError)
-                or "out of memory" in str(error)
-                or "allocate memory" in str(error)
-            ):
+            if not (isinstance(error, MemoryError) or "out of memory" in str(error) or "allocate memory" in str(error)):
                 raise
             self._timing.error, self._steps = "out of memory", iter(())
 
@@ -135,7 +128,7 @@ class _Run:
         layout = _FORMATS[case.format] if len(case.shape) == 4 else torch.contiguous_format
         module = _build(self._subject, case.shape, options).to(device, dtype).train(training)
         if layout is torch.channels_last:
-            module.to(memory_format=layout)  # type: ignore[call-overload]
+            module.to(memory_format=layout)
         inputs = _inputs(
             module, case.shape, device, layout, gradient=training and not isinstance(self._subject, nn.Module)
         )
@@ -168,9 +161,7 @@ class _Run:
         return self._timing
 
 
-def _step(
-    module: nn.Module, function: Callable[[Tensor], Any], x: Tensor, grads: list[Tensor] | None
-) -> None:
+def _step(module: nn.Module, function: Callable[[Tensor], Any], x: Tensor, grads: list[Tensor] | None) -> None:
     with torch.set_grad_enabled(grads is not None):
         output = function(x)
     if grads:
@@ -184,9 +175,7 @@ def _floating(output: Any) -> list[Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
 
 
-def _inputs(
-    module: nn.Module, shape: Shape, device: torch.device, layout: Any, gradient: bool
-) -> list[Tensor]:
+def _inputs(module: nn.Module, shape: Shape, device: torch.device, layout: Any, gradient: bool) -> list[Tensor]:
     """On a GPU, enough inputs in rotation that none is still in the cache when its turn comes."""
     x = torch.empty_like(as_inputs(module, tuple(shape)).args[0], device=device, memory_format=layout)
     count = min(8, _LARGEST_GPU_CACHE // x.nbytes + 1) if device.type == "cuda" else 1
@@ -234,29 +223,21 @@ def _checked_shapes(named: dict[str, Subject], shapes: Any, options: dict[str, A
     """The shapes, once every subject is known to run on them: a mistake must not wait for its turn."""
     models = [unwrap(subject) for subject in named.values() if isinstance(subject, nn.Module)]
     if options and len(models) == len(named):
-        raise TypeError(
-            f"{', '.join(options)}: such options are for blocks, and every subject is a built model."
-        )
+        raise TypeError(f"{', '.join(options)}: such options are for blocks, and every subject is a built model.")
     remedy = "Pass shapes that it takes."
     if shapes is None and models:
-        shapes = [
-            tuple(dry_run(models[0], guess_inputs(models[0], 1), Observer, remedy)[1].tensors()[0].shape)
-        ]
+        shapes = [tuple(dry_run(models[0], guess_inputs(models[0], 1), Observer, remedy)[1].tensors()[0].shape)]
     listed = [_DEFAULT_SHAPE] if shapes is None else [shapes] if is_shape(shapes) else list(shapes)
     if not listed or not all(is_shape(shape) and len(shape) > 1 for shape in listed):
         raise ValueError(f"shapes must be one or more shapes such as {_DEFAULT_SHAPE}, got {shapes!r}.")
     for subject, shape in itertools.product(named.values(), listed):
-        module = (
-            unwrap(subject)
-            if isinstance(subject, nn.Module)
-            else _build(subject, shape, options, device="meta")
-        )
+        module = unwrap(subject) if isinstance(subject, nn.Module) else _build(subject, shape, options, device="meta")
         dry_run(module, [as_inputs(module, shape)], Observer, remedy)
     return [tuple(shape) for shape in listed]
 
 
-def _listed(value: _T | Sequence[_T]) -> list[_T]:
-    return list(value) if isinstance(value, list | tuple) else [value]  # type: ignore[list-item]
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _among(kind: str, given: str | Sequence[str], known: Mapping[str, Any]) -> list[str]:

@@ -36,9 +36,7 @@ class _Counter(Observer):
         while self._stack.pop() != path:  # the model caught an error of its own
             pass
         if not self._stack:
-            self.output_shape = next(
-                (tuple(v.shape) for v in tree_leaves(output) if isinstance(v, Tensor)), ()
-            )
+            self.output_shape = next((tuple(v.shape) for v in tree_leaves(output) if isinstance(v, Tensor)), ())
         return output
 
     def knows(self, operator: Any) -> bool:
@@ -52,9 +50,7 @@ class _Counter(Observer):
             self.costs[self._stack[-1] if self._stack else "", operators.name_of(operator)].add(cost)
 
 
-def profile(
-    model: nn.Module, /, *inputs: Any, output_size: Sequence[int] | None = None, **kwargs: Any
-) -> Profile:
+def profile(model: nn.Module, /, *inputs: Any, output_size: Sequence[int] | None = None, **kwargs: Any) -> Profile:
     """Count the parameters, MACs and FLOPs of one forward pass in eval mode.
 
     The pass runs on a weightless twin, so the model is untouched and any input size costs the same.
@@ -73,24 +69,17 @@ def profile(
     candidates = [as_inputs(model, *inputs, **kwargs)] if inputs or kwargs else guess_inputs(model, batch=1)
     counter, used = dry_run(model, candidates, _Counter, _REMEDY)
     if output_size is not None:
-        counter, used = dry_run(
-            model, [_for_output(used, counter.output_shape, output_size)], _Counter, _REMEDY
-        )
+        counter, used = dry_run(model, [_for_output(used, counter.output_shape, output_size)], _Counter, _REMEDY)
     return _summarise(model, counter, used)
 
 
 def _for_output(inputs: Inputs, output_shape: tuple[int, ...], wanted: Sequence[int]) -> Inputs:
     image = inputs.tensors()[0]
     if image.ndim != 4 or len(output_shape) != 4:
-        raise ValueError(
-            f"output_size needs a model from image to image; this one turns {inputs} into {output_shape}."
-        )
+        raise ValueError(f"output_size needs a model from image to image; this one turns {inputs} into {output_shape}.")
     if not isinstance(wanted, Sequence) or len(wanted) != 2 or min(wanted) < 1:
         raise ValueError(f"output_size must be (height, width), such as (720, 1280), got {wanted!r}.")
-    size = [
-        max(1, want * old // new)
-        for want, old, new in zip(wanted, image.shape[2:], output_shape[2:], strict=True)
-    ]
+    size = [max(1, want * old // new) for want, old, new in zip(wanted, image.shape[2:], output_shape[2:], strict=True)]
     return inputs.map(lambda x: x.new_empty(*x.shape[:2], *size, device="meta") if x is image else x)
 
 

@@ -99,9 +99,7 @@ def peak_bytes(step: Step, device: torch.device) -> int | None:
         step()
     finally:
         records = torch.autograd._disable_profiler_legacy()
-    changes = [
-        event.cpu_memory_usage() for thread in records for event in thread if event.kind() == "memory_alloc"
-    ]
+    changes = [event.cpu_memory_usage() for thread in records for event in thread if event.kind() == "memory_alloc"]
     return max(itertools.accumulate(changes, initial=0))
 
 

@@ -78,9 +78,7 @@ def _window(rank: int) -> Rule:
 
 
 def _convolution(args: Sequence[Any], output: Tensor) -> int:
-    return _ask(
-        jit_handles.conv_flop_jit, [*args, None, None, None][:12], output
-    )  # it expects `_convolution`'s
+    return _ask(jit_handles.conv_flop_jit, [*args, None, None, None][:12], output)  # it expects `_convolution`'s
 
 
 def _attention(args: Sequence[Any], output: Tensor) -> Cost:
@@ -123,9 +121,7 @@ _RULES_BY_NAMES: dict[str, Rule] = {
     "adaptive_avg_pool1d adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d "
     "sum mean prod amax amin max min argmax argmin any all cumsum cumprod glu": _per_input(1),
     "norm linalg_vector_norm": _per_input(2),
-    "softmax log_softmax _softmax _log_softmax _safe_softmax logsumexp var std var_mean std_mean": _per_input(
-        3
-    ),
+    "softmax log_softmax _softmax _log_softmax _safe_softmax logsumexp var std var_mean std_mean": _per_input(3),
     "rms_norm": _per_input(4),
     "relu6 prelu hardswish hardsigmoid hardtanh leaky_relu elu gelu silu mish softplus log_sigmoid "
     "floor_divide masked_fill where": _per_output(1),

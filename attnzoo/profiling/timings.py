@@ -4,18 +4,11 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from attnzoo import plotting, storage
-from attnzoo.tables import Column, Format, Table, mebibytes, printable, to_json
-
-DATA_SUFFIXES = (".json", ".csv")
-
-
-def milliseconds(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
+from attnzoo.profiling.report import Report, milliseconds
+from attnzoo.tables import Column, Table, mebibytes, printable
 
 _COLUMNS = [
     Column("name", "Name"),
@@ -62,7 +55,7 @@ class Timing:
 
 
 @dataclass
-class Timings:
+class Timings(Report):
     """Measurements, and the machine that they are from."""
 
     rows: list[Timing]
@@ -75,31 +68,10 @@ class Timings:
         rows = [{**dataclasses.asdict(row), "over_floor": row.over_floor} for row in self.rows]
         return {"machine": self.machine, "results": rows}
 
-    def table(self, format: Format = "table") -> str:
-        """As a table, JSON, CSV, Markdown or LaTeX. JSON and CSV include the device and versions."""
-        if format == "json":
-            return to_json(self.to_dict())
-        rows = [
-            {**row, "shape": "x".join(map(str, row["shape"])), **self.machine}
-            for row in self.to_dict()["results"]
-        ]
-        if format == "csv":
-            return Table([*_COLUMNS, *(Column(key, key) for key in self.machine)], rows).render(format)
-        return Table([column for column in _COLUMNS if any(row[column.key] for row in rows)], rows).render(
-            format
+    def _table(self) -> Table:
+        return Table(
+            _COLUMNS, [{**row, "shape": "x".join(map(str, row["shape"]))} for row in self.to_dict()["results"]]
         )
-
-    def save(self, path: storage.StrPath) -> None:
-        """Write .json, .csv or a plot (.png, .pdf, .svg), by the name's ending."""
-        plotting.check_output(path, also=DATA_SUFFIXES)
-        suffix = Path(path).suffix.lower()
-        if suffix in DATA_SUFFIXES:
-            storage.write_text(path, self.table("json" if suffix == ".json" else "csv"))
-        else:
-            self._plot(path)
-
-    def __str__(self) -> str:
-        return f"{self.table()}\n\n{caption(self.machine)}"
 
     def _plot(self, path: storage.StrPath) -> None:
         panels = list(dict.fromkeys((row.shape, row.dtype, row.mode) for row in self.rows))
@@ -107,9 +79,7 @@ class Timings:
         series = list(dict.fromkeys((row.format, row.compiled) for row in self.rows))
         across = len({row.mode for row in self.rows})
         down, thickness = math.ceil(len(panels) / across), 0.8 / len(series)
-        with plotting.figure(
-            path, 3.5 * across, 0.6 + down * (0.75 + 0.16 * len(names) * len(series))
-        ) as figure:
+        with plotting.figure(path, 3.5 * across, 0.6 + down * (0.75 + 0.16 * len(names) * len(series))) as figure:
             legend = {}
             for axes, panel in zip(figure.subplots(down, across, squeeze=False).flat, panels, strict=True):
                 for row in self.rows:
@@ -124,22 +94,11 @@ class Timings:
                             color=plotting.COLOURS[rank],
                             error_kw={"linewidth": 0.7},
                         )
-                        axes.bar_label(
-                            bar, [row.error or milliseconds(row.median_ms or 0)], padding=2, fontsize=6
-                        )
+                        axes.bar_label(bar, [row.error or milliseconds(row.median_ms or 0)], padding=2, fontsize=6)
                         legend[row.format.replace("_", " ") + (", compiled" if row.compiled else "")] = bar
                 axes.set_yticks(range(len(names)), map(printable, names))
-                axes.set(
-                    title=f"{' × '.join(map(str, panel[0]))}, {panel[1]}, {panel[2]}",
-                    xlabel="Median time (ms)",
-                )
+                axes.set(title=f"{' × '.join(map(str, panel[0]))}, {panel[1]}, {panel[2]}", xlabel="Median time (ms)")
                 axes.margins(x=0.15)
                 axes.invert_yaxis()
             figure.legend(legend.values(), legend, loc="outside upper center", ncols=2)
-            figure.supxlabel(caption(self.machine), fontsize=6, color="0.4")
-
-
-def caption(machine: dict[str, Any]) -> str:
-    """The device and versions, in one line."""
-    detail = f"CUDA {machine['cuda']}" if machine["cuda"] else f"{machine['threads']} threads"
-    return f"{machine['device']}, {detail}, torch {machine['torch']}, attnzoo {machine['attnzoo']}"
+            figure.supxlabel(self.caption(), fontsize=6, color="0.4")

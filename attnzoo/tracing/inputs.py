@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 _CONVOLUTIONS = nn.modules.conv._ConvNd
 _GUESSED_TOKENS = 16
-_GUESSED_SIZES = {1: (1024, 16000), 2: (224, 256), 3: (32, 96)}
+_GUESSED_SIZES = {1: (1024, 16000), 2: (224, 256, 512, 48), 3: (32, 96)}
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,12 @@ class Inputs:
 
 def as_inputs(model: nn.Module, *examples: Any, **kwargs: Any) -> Inputs:
     """Shapes become meta tensors. A lone tuple is the arguments, and a lone dict the keywords."""
-    if len(examples) == 1 and isinstance(examples[0], dict) and not _takes_dict(model, examples[0]):
-        examples, kwargs = (), {**examples[0], **kwargs}
-    elif len(examples) == 1 and isinstance(examples[0], tuple) and not is_shape(examples[0]):
-        examples = examples[0]
-    return Inputs(
-        tuple(_placeholder(model, value) if is_shape(value) else value for value in examples), kwargs
-    )
+    lone = examples[0] if len(examples) == 1 else None
+    if isinstance(lone, Mapping) and not _takes_dict(model, lone):
+        examples, kwargs = (), {**lone, **kwargs}
+    elif isinstance(lone, tuple) and not is_shape(lone):
+        examples = lone
+    return Inputs(tuple(_placeholder(model, value) if is_shape(value) else value for value in examples), kwargs)
 
 
 def guess_inputs(model: nn.Module, batch: int) -> Iterator[Inputs]:
@@ -55,9 +54,10 @@ def guess_inputs(model: nn.Module, batch: int) -> Iterator[Inputs]:
         if len(required) <= 1:
             yield Inputs((x,), {})
         else:
-            # Further arguments tend to be one number a sample (a timestep), or more of the same.
+            # Further arguments tend to be one number a sample (a timestep), more of the same, or a mask.
             yield Inputs((x, *(x.new_empty(batch) for _ in required[1:])), {})
             yield Inputs(tuple(torch.empty_like(x) for _ in required), {})
+            yield Inputs((x, *(x[:, :1] for _ in required[1:])), {})
 
 
 def _guess_shapes(model: nn.Module) -> Iterator[tuple[int, ...]]:
@@ -90,7 +90,7 @@ def _width(layer: Any) -> int:
 def _configured_sizes(model: nn.Module, rank: int) -> Iterator[tuple[int, ...]]:
     config = getattr(model, "config", None)
     names = ("img_size", "image_size", "sample_size")
-    found = [vars(module).get(name) for module in itertools.islice(model.modules(), 4) for name in names]
+    found: list[Any] = [vars(module).get(name) for module in itertools.islice(model.modules(), 4) for name in names]
     found += [getattr(config, name, None) for name in names]
     found.append((getattr(model, "pretrained_cfg", None) or {}).get("input_size", (0,))[1:])
     for size in found:
@@ -105,7 +105,7 @@ def is_shape(value: Any) -> Any:
     return isinstance(value, tuple | list) and len(value) > 0 and all(type(size) is int for size in value)
 
 
-def _takes_dict(model: nn.Module, example: dict[Any, Any]) -> bool:
+def _takes_dict(model: nn.Module, example: Mapping[Any, Any]) -> bool:
     try:
         inspect.signature(model.forward).bind(**example)
     except TypeError:
@@ -119,7 +119,5 @@ def _placeholder(model: nn.Module, shape: Any) -> Tensor:
     if len(shape) <= 2 and isinstance(next(_input_layers(model), None), nn.Embedding):
         dtype = torch.long
     else:
-        dtype = next(
-            (weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32
-        )
+        dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
     return torch.empty(tuple(shape), dtype=dtype, device="meta")

@@ -49,9 +49,7 @@ def dry_run(
     inputs, error = failures[0]
     others = f", nor on {len(failures) - 1} other guesses" if len(failures) > 1 else ""
     cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    raise DryRunError(
-        f"{type(model).__name__} does not run on {inputs}{others} ({cause}). {remedy}"
-    ) from error
+    raise DryRunError(f"{type(model).__name__} does not run on {inputs}{others} ({cause}). {remedy}") from error
 
 
 def _check_runnable(model: nn.Module) -> None:
@@ -59,15 +57,13 @@ def _check_runnable(model: nn.Module) -> None:
         where = repr(path) if path else "The model"
         if isinstance(module, torch.jit.ScriptModule):
             raise TypeError(f"{where} is TorchScript. Pass the model as it was before scripting or tracing.")
-        if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
+        if any(map(nn.parameter.is_lazy, (*module._parameters.values(), *module._buffers.values()))):
             raise ValueError(f"{where} is a lazy module with no weights yet. Run the model once first.")
 
 
 def _wants_values(error: Exception) -> bool:
     message = str(error).lower()
-    return (
-        isinstance(error, NotImplementedError) or "meta" in message or "incompatible tensor type" in message
-    )
+    return isinstance(error, NotImplementedError) or "meta" in message or "incompatible tensor type" in message
 
 
 def _attempt(model: nn.Module, inputs: Inputs, observer: Observer, real: bool) -> Exception | None:
@@ -81,13 +77,7 @@ def _attempt(model: nn.Module, inputs: Inputs, observer: Observer, real: bool) -
 
     def stand_in(tensor: Tensor) -> Tensor:
         if isinstance(tensor, nn.Parameter):
-            twin = (
-                to_meta(tensor)
-                if not real
-                else copy_of(tensor, device)
-                if tensor.is_meta
-                else tensor.detach()
-            )
+            twin = to_meta(tensor) if not real else copy_of(tensor, device) if tensor.is_meta else tensor.detach()
             return Tensor._make_subclass(nn.Parameter, twin, False)
         if not tensor.is_meta:
             constants.append(tensor)
@@ -125,11 +115,7 @@ def _attempt(model: nn.Module, inputs: Inputs, observer: Observer, real: bool) -
 
 def _invent(tensor: Tensor, device: torch.device) -> Tensor:
     values = torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)
-    return (
-        values.uniform_(0, 1 / values[0].numel() if values.ndim > 1 else 1)
-        if values.is_floating_point()
-        else values
-    )
+    return values.uniform_(0, 1 / values[0].numel() if values.ndim > 1 else 1) if values.is_floating_point() else values
 
 
 @contextlib.contextmanager

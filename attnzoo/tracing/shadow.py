@@ -17,6 +17,12 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model if inner is None else unwrap(inner)
 
 
+def weightless_copy(model: nn.Module) -> nn.Module:
+    """A copy whose parameters are on the meta device. Buffers keep their values, which may show a causal mask."""
+    twins = {id(weight): nn.Parameter(weight.to("meta"), requires_grad=False) for weight in model.parameters()}
+    return copy.deepcopy(model, twins)
+
+
 def _wrapped(module: nn.Module) -> nn.Module | None:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return module._modules["module"]
@@ -30,9 +36,7 @@ class Shadow:
     `call(path, module, *args, **kwargs)` in place of torch's own dispatch, so no hook fires.
     """
 
-    def __init__(
-        self, model: nn.Module, stand_in: Callable[[Tensor], Tensor], call: Callable[..., Any]
-    ) -> None:
+    def __init__(self, model: nn.Module, stand_in: Callable[[Tensor], Tensor], call: Callable[..., Any]) -> None:
         self._stand_in = stand_in
         self._twins: dict[int, Any] = {}
         self._modules: list[nn.Module] = []
@@ -43,9 +47,7 @@ class Shadow:
         for (path, module), twin in zip(originals, self._modules, strict=True):
             state = twin.__dict__
             for name, value in module.__dict__.items():
-                state[name] = (
-                    value.copy() if "_hook" in name and isinstance(value, dict) else self._twin(value)
-                )
+                state[name] = value.copy() if "_hook" in name and isinstance(value, dict) else self._twin(value)
             state.update(training=False, _compiled_call_impl=functools.partial(call, path, twin))
             if (inner := _wrapped(twin)) is not None:
                 state["forward"] = inner
@@ -80,9 +82,7 @@ class Shadow:
         elif isinstance(value, types.MethodType):
             twin = types.MethodType(value.__func__, self._twin(value.__self__))
         elif type(value) is functools.partial:
-            twin = functools.partial(
-                self._twin(value.func), *self._twin(value.args), **self._twin(value.keywords)
-            )
+            twin = functools.partial(self._twin(value.func), *self._twin(value.args), **self._twin(value.keywords))
         else:
             twin = value
         return twin

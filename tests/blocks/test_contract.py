@@ -43,15 +43,13 @@ def test_trains_on_any_map(name, kernels_everywhere, shape, memory_format, zeros
 
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@given(
-    shape=st.sampled_from([(2, 24, 9, 7), (1, 5, 1, 1), (1, 8, 40, 50)]),
-    memory_format=st.sampled_from(FORMATS),
-)
+@given(shape=st.sampled_from([(2, 24, 9, 7), (1, 5, 1, 1), (1, 8, 40, 50)]), memory_format=st.sampled_from(FORMATS))
 def test_half_precision_with_large_values(name, dtype, autocast, shape, memory_format):
     torch.manual_seed(0)
     block = attnzoo.create(name, shape[1], dtype=torch.float32 if autocast else dtype)
     # Squares of these, and sums over the map, are beyond float16.
-    x = (100 * torch.randn(shape) + 300).to(dtype).contiguous(memory_format=memory_format).requires_grad_()
+    size = 20 if name == "lka" else 100  # LKA's result is itself a square
+    x = (size * (torch.randn(shape) + 3)).to(dtype).contiguous(memory_format=memory_format).requires_grad_()
     with torch.autocast("cpu", dtype) if autocast else contextlib.nullcontext():
         y = block(x)
     assert y.isfinite().all() and y.dtype == dtype
@@ -95,10 +93,7 @@ def test_samples_stay_apart(name, kernels_everywhere):
 
 def test_views_and_empty_batches(name, kernels_everywhere):
     block = randomise(attnzoo.create(name, 6)).eval()
-    for x in (
-        torch.randn(4, 9, 8, 11)[::2, 1:7, ::2, 2:].transpose(2, 3),
-        torch.randn(1, 6, 1, 5).expand(2, 6, 4, 5),
-    ):
+    for x in (torch.randn(4, 9, 8, 11)[::2, 1:7, ::2, 2:].transpose(2, 3), torch.randn(1, 6, 1, 5).expand(2, 6, 4, 5)):
         torch.testing.assert_close(block(x), block(x.contiguous()))
     assert block(torch.randn(0, 6, 4, 5)).shape == (0, 6, 4, 5)
 

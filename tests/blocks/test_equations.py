@@ -22,6 +22,17 @@ COUNTS = [
     ("csam", {}, 679),
     ("ghost", {}, 2_170),
     ("ghost", {"kernels": (3,), "norm": True}, 2_464),
+    ("bottleneck_am", {}, 1_173),
+    ("eca", {}, 3),
+    ("simam", {}, 0),
+    ("pa", {}, 4_160),
+    ("esa", {}, 11_680),
+    ("cca", {}, 580),
+    ("triplet", {}, 300),
+    ("ema", {}, 48),
+    ("gc", {}, 653),
+    ("lka", {}, 9_024),
+    ("eca", {"kernel": 7}, 7),
 ]
 VARIANTS = [
     *((name, {}) for name in BLOCKS),
@@ -29,6 +40,8 @@ VARIANTS = [
     *(("rsam", {"scale": scale, "R": 1.2}) for scale in (1, 3, 4, 5, 8)),
     *(("rema", {"order": o, "identity": i}) for o in ("rsam_rcam", "rcam_rsam") for i in (False, True)),
     ("csam", {"channel": False}),
+    ("bottleneck_am", {"dilation": 2, "R": 0.5}),
+    ("ema", {"groups": 1}),
     ("ghost", {"kernels": (3,), "norm": True}),
     ("ghost", {"kernels": (1, 7, 3), "out_channels": 29, "stride": 2}),
 ]
@@ -82,9 +95,7 @@ def test_se_equals_timm():
 @pytest.mark.parametrize(("out_channels", "stride"), [(64, 1), (24, 2)])
 def test_ghost_equals_timm(out_channels, stride, training, kernels_everywhere):
     theirs = randomise(GhostModule(64, out_channels, stride=stride)).train(training)
-    ours = attnzoo.Ghost(64, out_channels=out_channels, stride=stride, kernels=(3,), norm=True).train(
-        training
-    )
+    ours = attnzoo.Ghost(64, out_channels=out_channels, stride=stride, kernels=(3,), norm=True).train(training)
     for index, (conv, part) in enumerate(
         [(ours.primary, theirs.primary_conv), (ours.cheap[0], theirs.cheap_operation)]
     ):

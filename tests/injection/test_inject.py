@@ -59,10 +59,7 @@ def test_second_injection():
 
 def test_block_as_class_or_factory():
     x = torch.randn(1, 3, 6, 6)
-    for block in (
-        attnzoo.CBAM,
-        lambda channels: nn.Sequential(nn.Conv2d(channels, channels, 1), nn.Sigmoid()),
-    ):
+    for block in (attnzoo.CBAM, lambda channels: nn.Sequential(nn.Conv2d(channels, channels, 1), nn.Sigmoid())):
         model = tiny_resnet()
         before = model(x)
         assert attnzoo.inject(model, block) is model and torch.equal(model(x), before)
@@ -75,16 +72,8 @@ def test_device_dtype_and_mode_follow_each_site():
     model.body[0].bn.float()
     model.body[1].to("meta", torch.float64).train()
     first, second = attnzoo.injected(attnzoo.inject(model, "cbam")).values()
-    assert (first.conv.weight.dtype, first.conv.weight.device.type, first.training) == (
-        torch.half,
-        "cpu",
-        False,
-    )
-    assert (second.conv.weight.dtype, second.conv.weight.device.type, second.training) == (
-        torch.double,
-        "meta",
-        True,
-    )
+    assert (first.conv.weight.dtype, first.conv.weight.device.type, first.training) == (torch.half, "cpu", False)
+    assert (second.conv.weight.dtype, second.conv.weight.device.type, second.training) == (torch.double, "meta", True)
 
 
 def test_meta_host_allocates_nothing():

@@ -72,11 +72,7 @@ def test_unnamed_factory_is_asked_for(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "host", "message"),
     [
-        (
-            lambda path: None,
-            {"channels": 6},
-            r"different Sequential: stem.weight is \(8, 3, 3, 3\) in the file",
-        ),
+        (lambda path: None, {"channels": 6}, r"different Sequential: stem.weight is \(8, 3, 3, 3\) in the file"),
         (lambda path: None, {"blocks": 3}, "the file lacks body.2"),
         (lambda path: None, {"blocks": 1}, "the model lacks body.1"),
         (lambda path: path.write_bytes(path.read_bytes()[:-9]), {}, "truncated"),
@@ -87,11 +83,7 @@ def test_unnamed_factory_is_asked_for(tmp_path):
         (lambda path: rewrite(path, lambda d, t: d.pop("sites")), {}, "damaged"),
         (lambda path: rewrite(path, lambda d, t: t.pop("head.bias")), {}, "the file lacks head.bias"),
         (lambda path: rewrite(path, lambda d, t: d["sites"][1].update(block="mine")), {}, "registers it"),
-        (
-            lambda path: rewrite(path, lambda d, t: d["sites"][1].update(block="os:abort")),
-            {},
-            "Unknown block",
-        ),
+        (lambda path: rewrite(path, lambda d, t: d["sites"][1].update(block="os:abort")), {}, "Unknown block"),
     ],
 )
 def test_refusals_leave_the_host_untouched(saved, damage, host, message):

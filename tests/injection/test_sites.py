@@ -52,6 +52,8 @@ def encoder(batch_first):
         (lambda m, x: m.c(x) + m.b(m.a(x)), ["b"]),
         (lambda m, x: x + m.act(m.b(m.act(m.a(x)))), ["b"]),
         (lambda m, x: functools.reduce(lambda y, _: y + m.b(m.a(y)), range(3), x), ["b"]),
+        (lambda m, x: (y := torch.cat([x, x], 1))[:, :4] + m.b(m.a(y.view(-1, 2, *x.shape[1:]).sum(1))), ["b"]),
+        (lambda m, x: (y := m.c(x).repeat(1, 2, 1, 1))[:, :4] + m.b(m.a(y[:, 4:])), []),
         (lambda m, x: m.a(x) + m.b(x), []),
         (lambda m, x: m.a(x) + F.avg_pool2d(x, 3, 1, 1), []),
         (lambda m, x: m.b(m.a(x)) + x.mean((2, 3), keepdim=True), []),
@@ -145,14 +147,8 @@ def _with_mask(model):
     "model",
     [
         Net(lambda m, x: _attend(m, x, causal=True), a=nn.Linear(4, 4), b=nn.Linear(4, 4)),
-        Net(
-            lambda m, x: _attend(m, x, _positions(x) > _positions(x)[:, None]),
-            a=nn.Linear(4, 4),
-            b=nn.Linear(4, 4),
-        ),
-        _with_mask(
-            Net(lambda m, x: _attend(m, x, m.mask[:16, :16] == 0), a=nn.Linear(4, 4), b=nn.Linear(4, 4))
-        ),
+        Net(lambda m, x: _attend(m, x, _positions(x) > _positions(x)[:, None]), a=nn.Linear(4, 4), b=nn.Linear(4, 4)),
+        _with_mask(Net(lambda m, x: _attend(m, x, m.mask[:16, :16] == 0), a=nn.Linear(4, 4), b=nn.Linear(4, 4))),
         Net(lambda m, x: x + m.b(m.a(x)[0]), a=nn.GRU(4, 4, batch_first=True), b=nn.Linear(4, 4)),
         Net(lambda m, x: x + m.a(F.pad(x, (4, 0))), a=nn.Conv1d(4, 4, 3, dilation=2)),
         Net(lambda m, x: x + m.b(m.a(x)[..., :-2]), a=nn.Conv1d(4, 4, 3, padding=2), b=nn.Conv1d(4, 4, 1)),
@@ -185,15 +181,10 @@ def test_other_ranks_take_pooling_blocks(layer, layout):
 def test_spatial_block_moves_to_the_enclosing_site_and_says_so():
     tokens = Net(lambda m, x: x + m.a(x), a=nn.Linear(4, 4))
     model = Net(
-        lambda m, x: x + m.last(m.tokens(m.a(x).flatten(2).mT).mT.view(x.shape)),
-        a=conv(),
-        tokens=tokens,
-        last=conv(),
+        lambda m, x: x + m.last(m.tokens(m.a(x).flatten(2).mT).mT.view(x.shape)), a=conv(), tokens=tokens, last=conv()
     )
     assert carriers(model, "se") == ["tokens.a"]
-    with pytest.warns(
-        attnzoo.SkippedSitesWarning, match="At tokens: the block needs a 2-D map, and this is NLC"
-    ):
+    with pytest.warns(attnzoo.SkippedSitesWarning, match="At tokens: the block needs a 2-D map, and this is NLC"):
         attnzoo.inject(model, "cbam")
     assert list(attnzoo.injected(model)) == ["last.attnzoo.block"]
 
@@ -205,10 +196,7 @@ def test_spatial_block_moves_to_the_enclosing_site_and_says_so():
         ({"targets": "layer4*"}, ["layer4.0.bn2", "layer4.1.bn2"]),
         ({"targets": ["layer1.0", "layer[34].1"]}, ["layer1.0.bn2", "layer3.1.bn2", "layer4.1.bn2"]),
         ({"targets": lambda name, module: name == "layer2.1"}, ["layer2.1.bn2"]),
-        (
-            {"targets": torchvision.models.resnet.BasicBlock, "exclude": "layer[123]"},
-            ["layer4.0.bn2", "layer4.1.bn2"],
-        ),
+        ({"targets": torchvision.models.resnet.BasicBlock, "exclude": "layer[123]"}, ["layer4.0.bn2", "layer4.1.bn2"]),
         ({"targets": nn.MaxPool2d}, ["maxpool"]),
         ({"targets": "layer2.0.downsample"}, ["layer2.0.downsample.1"]),
         ({"targets": "layer4.1", "where": "output"}, ["layer4.1"]),
@@ -234,9 +222,7 @@ def test_sequential_that_ends_in_a_shared_layer():
     x = torch.randn(1, 4, 5, 5)
     branch = model.body(act(x))
     (block,) = attnzoo.injected(inject_random(model, example_input=x)).values()
-    assert any(
-        torch.allclose(model(x), x + y) for y in (block(branch), act(block(model.body[0].forward(act(x)))))
-    )
+    assert any(torch.allclose(model(x), x + y) for y in (block(branch), act(block(model.body[0].forward(act(x))))))
 
 
 class TwoInputs(nn.Module):
@@ -267,7 +253,7 @@ _MASKS = {}
 
 
 @functools.lru_cache(maxsize=4)
-def _cached_ones(size, _device=[]):  # noqa: B006
+def _cached_ones(size):
     return torch.ones(size, device=_DEVICE[0])
 
 

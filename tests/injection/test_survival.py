@@ -34,9 +34,7 @@ def sequential_host():
     class Block(nn.Module):
         def __init__(self):
             super().__init__()
-            self.body = nn.Sequential(
-                nn.Conv2d(3, 3, 1), nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3))
-            )
+            self.body = nn.Sequential(nn.Conv2d(3, 3, 1), nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)))
 
         def forward(self, x):
             return x + self.body(x)
@@ -58,9 +56,7 @@ def test_torch_save_loads_in_a_new_process(model, tmp_path):
 
 def test_to(model):
     want = model(X)
-    torch.testing.assert_close(
-        model.to(torch.float64, memory_format=torch.channels_last)(X.double()).float(), want
-    )
+    torch.testing.assert_close(model.to(torch.float64, memory_format=torch.channels_last)(X.double()).float(), want)
 
 
 def test_replica_uses_its_own_block(model):
@@ -164,16 +160,12 @@ def test_gradient_checkpointing(name, reentrant, kernels_everywhere):
 
 
 @pytest.mark.parametrize("host", [tiny_resnet, sequential_host])
-@pytest.mark.parametrize(
-    "convert", [nn.SyncBatchNorm.convert_sync_batchnorm, timm.layers.freeze_batch_norm_2d]
-)
+@pytest.mark.parametrize("convert", [nn.SyncBatchNorm.convert_sync_batchnorm, timm.layers.freeze_batch_norm_2d])
 def test_batch_norm_conversion_before_or_after(host, convert):
     model = inject_random(host())
     want = model(X)
     torch.testing.assert_close(convert(model).eval()(X), want)
-    assert not any(
-        type(module) is nn.BatchNorm2d and hasattr(module, "attnzoo") for module in model.modules()
-    )
+    assert not any(type(module) is nn.BatchNorm2d and hasattr(module, "attnzoo") for module in model.modules())
     converted = convert(host()).eval()
     assert not torch.allclose(converted(X), inject_random(converted)(X))
 

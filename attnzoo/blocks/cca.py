@@ -1,0 +1,36 @@
+"""Contrast-aware channel attention."""
+
+import torch
+from torch import Tensor
+
+from attnzoo.blocks.base import Block, Device, gate_width
+from attnzoo.blocks.layers import MLP, Gate
+from attnzoo.primitives.gated import SPACE, Gated
+from attnzoo.primitives.moments import squared_deviations
+
+
+class CCA(Block):
+    """x · σ(MLP(spatial mean + spatial standard deviation)). `R` sets the MLP's width."""
+
+    paper = "Hui et al. 2019, Lightweight Image Super-Resolution with Information Multi-distillation Network"
+    needs_2d = False
+
+    def __init__(
+        self,
+        channels: int,
+        *,
+        R: float = 1 / 16,
+        identity: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(channels, identity, device)
+        self.mlp = MLP(channels, gate_width(channels, R), identity, device=device, dtype=dtype)
+        self.channel_gate = Gate(identity)
+
+    def forward(self, x: Tensor) -> Tensor:
+        mean, squares = squared_deviations(self.check(x))
+        variance = squares.mean(SPACE, keepdim=True)
+        # The root has no derivative at zero, so a constant channel goes around it.
+        deviation = torch.where(variance > 0, variance, 1).sqrt() * (variance > 0)
+        return Gated(x).times(self.channel_gate(self.mlp((mean + deviation).to(x.dtype)))).tensor()

@@ -1,0 +1,38 @@
+"""SimAM, attention without parameters."""
+
+import torch
+from torch import Tensor
+
+from attnzoo.blocks.base import Block, Device, positive_number
+from attnzoo.blocks.layers import Blend, Gate
+from attnzoo.primitives.gated import SPACE
+from attnzoo.primitives.moments import squared_deviations
+
+
+class SimAM(Block):
+    """x · σ((x − μ)² / (4(s² + `regulariser`)) + ½), with each channel's mean μ and variance s²."""
+
+    paper = "Yang et al. 2021, SimAM: A Simple, Parameter-Free Attention Module"
+    needs_2d = False
+
+    def __init__(
+        self,
+        channels: int,
+        *,
+        regulariser: float = 1e-4,
+        identity: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(channels, identity, device)
+        self.regulariser = positive_number("regulariser", regulariser)
+        self.gate = Gate(identity=False)
+        self.blend = Blend(device=device, dtype=dtype) if identity else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        squares = squared_deviations(self.check(x))[1]
+        others = x.shape[2] * x.shape[3] - 1
+        # A lone pixel deviates by zero, whatever it is divided by.
+        variance = squares.sum(SPACE, keepdim=True) / (squares.new_ones(1) * others).clamp(min=1)
+        y = x * self.gate((squares * (0.25 / (variance + self.regulariser))).add_(0.5)).to(x.dtype)
+        return y if self.blend is None else self.blend(x, y)

@@ -1,0 +1,89 @@
+"""attnzoo maps"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from attnzoo.cli import common
+from attnzoo.cli.common import note
+from attnzoo.tables import Column, Table
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+_LARGEST_SIDE = 512
+_IMAGENET = {"input_size": (3, 224, 224), "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+_COLUMNS = [Column("block", "Block"), Column("gate", "Gate"), Column("shape", "Shape")]
+_COLUMNS += [Column(key, key.capitalize(), "{:.3f}".format) for key in ("min", "mean", "max")]
+
+
+def maps(
+    model: common.Model,
+    image: Annotated[Path, typer.Argument(metavar="IMAGE")],
+    load: common.Load = None,
+    save: Annotated[
+        Path | None, typer.Option("--save", "--out", metavar="FILE", help="Default: IMAGE-maps.png, here.")
+    ] = None,
+    blocks: Annotated[int, typer.Option(min=1, help="Draw at most this many blocks, evenly spread.")] = 4,
+    block: common.Inject = None,
+    R: common.Ratio = None,
+    options: common.BlockOptions = None,
+    model_options: common.ModelOptions = None,
+    format: common.OutputFormat = "table",
+    as_json: common.Json = False,
+) -> None:
+    """Draw each block's gates for one image, and list their ranges.
+
+    Example: attnzoo maps resnet18 photo.jpg --load tuned.safetensors --save maps.png
+    """
+    import numpy as np
+
+    import attnzoo
+    from attnzoo import plotting
+    from attnzoo.cli.models import maybe_inject, open_model, site_choice
+    from attnzoo.maps_plot import plot_maps
+    from attnzoo.sr import images
+
+    layout, save = common.output_format(format, as_json), save or Path(f"{image.stem}-maps.png")
+    plotting.check_output(save)
+    pixels = images.read(image).as_8_bit()
+    if save.exists() and save.samefile(image):
+        raise ValueError(f"{save} is the input and would be overwritten. Choose another name.")
+    network = open_model(model, model_options, load=load, trained=True)
+    untrained = {"identity": False} if block else {}
+    maybe_inject(
+        network, block, site_choice(None, None, "branch", None), untrained | common.parse_options(options, R=R)
+    )
+    if block or (load is None and not Path(model).is_file() and ":" not in model):
+        note("warning: these blocks are untrained. Give a checkpoint, or --load a file from attnzoo.save.")
+    shown, x = _prepare(network, pixels)
+    found = attnzoo.attention_maps(network, x)
+    names = list(found)
+    chosen = np.linspace(0, len(names) - 1, min(blocks, len(names))).round().astype(int)
+    plot_maps({names[index]: found[names[index]] for index in chosen}, shown[0].permute(1, 2, 0).numpy(), save)
+    rows = [
+        {"block": path, "gate": name, "shape": "x".join(map(str, gate.shape))}
+        | {"min": gate.min().item(), "mean": gate.mean().item(), "max": gate.max().item()}
+        for path, gates in found.items()
+        for name, gate in gates.items()
+    ]
+    print(Table(_COLUMNS, rows).render(layout))
+    note(f"Drew {len(chosen)} of {len(names)} blocks in {save}.")
+
+
+def _prepare(network: "nn.Module", pixels: object) -> "tuple[Tensor, Tensor]":
+    """The image as it is shown, and as the model gets it."""
+    import torch
+    from torchvision.transforms import functional
+
+    from attnzoo.sr import Network
+
+    shown = torch.tensor(pixels).permute(2, 0, 1).expand(3, -1, -1)[None] / 255
+    if isinstance(network, Network):
+        shown = functional.center_crop(shown, [min(side, _LARGEST_SIDE) for side in shown.shape[2:]])
+        return shown, shown
+    config = {**_IMAGENET, **getattr(network, "pretrained_cfg", {})}
+    size = list(config["input_size"][1:])
+    shown = functional.center_crop(functional.resize(shown, [max(size)], antialias=True), size)
+    return shown, functional.normalize(shown, config["mean"], config["std"])

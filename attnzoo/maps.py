@@ -1,0 +1,63 @@
+"""See what the blocks attend to."""
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from attnzoo.blocks import Block
+from attnzoo.blocks.layers import Reported
+from attnzoo.injection.lifecycle import injected
+from attnzoo.injection.selection import within
+from attnzoo.tracing.shadow import unwrap
+
+Maps = dict[str, dict[str, Tensor]]
+
+
+def attention_maps(model: nn.Module, /, *args: Any, **kwargs: Any) -> Maps:
+    """Run the model once in eval mode and return `{block's path: {gate's name: its values}}`.
+
+    These are the tensors that the blocks multiply by: N × C × 1 × 1 for a channel gate, N × 1 × H × W
+    for a spatial one, and so on. In blocks from elsewhere, the sigmoid layers count as gates.
+
+    >>> from attnzoo import CBAM
+    >>> maps = attention_maps(nn.Sequential(CBAM(8)), torch.randn(1, 8, 5, 6))
+    >>> {name: tuple(gate.shape) for name, gate in maps["0"].items()}
+    {'channel_gate': (1, 8, 1, 1), 'spatial_gate': (1, 1, 5, 6)}
+    """
+    model = unwrap(model)
+    maps: Maps = {}
+
+    def record(block: str, name: str, module: nn.Module, inputs: Any, output: Tensor) -> None:
+        gates = maps.setdefault(block, {})
+        calls = sum(key.partition("#")[0] == name for key in gates)
+        gates[f"{name}#{calls + 1}" if calls else name] = output.detach().clone()
+
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+            module.training = False
+        for path, block in _outermost_blocks(model).items():
+            for name, module in block.named_modules():
+                if isinstance(module, Reported) or "sigmoid" in type(module).__name__.lower():
+                    undo.enter_context(module.register_forward_hook(functools.partial(record, path, name)))
+        with torch.no_grad():
+            model(*args, **kwargs)
+    if not maps:
+        raise ValueError(
+            f"No attention gate ran in {type(model).__name__}. Inject or load a block that has one; "
+            "in a block of your own, make the gate an nn.Sigmoid layer."
+        )
+    return maps
+
+
+def _outermost_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    attached, blocks = injected(model), {}
+    paths: set[str] = set()
+    for path, module in model.named_modules():
+        if (isinstance(module, Block) or path in attached) and not within(path, paths):
+            blocks[path] = module
+            paths.add(path)
+    return blocks

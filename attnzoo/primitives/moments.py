@@ -1,0 +1,14 @@
+"""Each channel's spread over space."""
+
+import torch
+from torch import Tensor
+
+
+def squared_deviations(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The spatial mean, and each value's squared distance from it, in at least float32.
+
+    Squares overflow float16 from 256 on, and their sums much earlier.
+    """
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    mean = x.mean((2, 3), keepdim=True)
+    return mean, (x - mean).square()

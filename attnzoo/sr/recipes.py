@@ -1,0 +1,116 @@
+"""Training settings, and the papers' as presets."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from attnzoo.blocks.base import flag, positive_int, positive_number
+from attnzoo.messages import unknown
+from attnzoo.sr.metrics import PROTOCOLS
+
+_CHOICES = {
+    "crop": ("random", "center"),
+    "loss": ("l1", "l2"),
+    "protocol": PROTOCOLS,
+    "best_by": ("psnr", "psnr+ssim"),
+    "precision": ("auto", "fp32", "fp16", "bf16"),
+}
+# Each pair says one thing in two units, so setting one clears the other.
+_ALTERNATIVES = [
+    ("steps", "epochs"),
+    ("patch", "output_patch"),
+    ("halve_steps", "halve_epochs"),
+    ("validate_steps", "validate_epochs"),
+]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything that decides a run's result, besides the network and the data. The optimiser is Adam."""
+
+    steps: int | None = None
+    epochs: int | None = None
+    """An epoch takes one patch from each image."""
+    batch_size: int = 16
+    """Over all processes together."""
+    patch: int | None = None
+    """A patch's side in input pixels."""
+    output_patch: int | None = None
+    crop: str = "random"
+    augment: bool = True
+    """Flips and quarter turns."""
+    loss: str = "l1"
+    lr: float = 1e-4
+    eps: float = 1e-8
+    halve_steps: int | None = None
+    halve_epochs: int | None = None
+    """With neither, the rate warms up over the first 5% of the run and falls along a cosine."""
+    validate_steps: int | None = None
+    validate_epochs: int | None = None
+    """Checkpoints are written as often."""
+    protocol: str = "y"
+    best_by: str = "psnr"
+    precision: str = "auto"
+    """"auto" is fp16 autocast on CUDA, and fp32 elsewhere."""
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(unknown(name, getattr(self, name), choices))
+        for pair in _ALTERNATIVES:
+            given = [positive_int(name, getattr(self, name)) for name in pair if getattr(self, name) is not None]
+            if len(given) > 1 or not (given or "halve_steps" in pair):
+                raise ValueError(f"Set exactly one of {pair[0]} and {pair[1]}.")
+        positive_int("batch_size", self.batch_size)
+        positive_number("lr", self.lr)
+        positive_number("eps", self.eps)
+        flag("augment", self.augment)
+        if type(self.seed) is not int or self.seed < 0:
+            raise ValueError(f"seed must be an integer of at least 0, got {self.seed!r}.")
+
+    def override(self, **settings: Any) -> "Recipe":
+        """A copy with some settings changed."""
+        names = [field.name for field in dataclasses.fields(self)]
+        for name in settings:
+            if name not in names:
+                raise TypeError(unknown("setting", name, names))
+        cleared: dict[str, Any] = {name: None for pair in _ALTERNATIVES if settings.keys() & set(pair) for name in pair}
+        return dataclasses.replace(self, **{**cleared, **settings})
+
+    def resolve(self, images: int, scale: int) -> "Recipe":
+        """The same recipe in steps and input pixels."""
+        epoch = math.ceil(images / self.batch_size)
+        return self.override(
+            steps=self.steps or epoch * (self.epochs or 0),
+            patch=self.patch or max(1, (self.output_patch or 0) // scale),
+            halve_steps=self.halve_steps or (self.halve_epochs and epoch * self.halve_epochs),
+            validate_steps=self.validate_steps or epoch * (self.validate_epochs or 0),
+        )
+
+    def rate(self, step: int) -> float:
+        """The learning rate of a resolved recipe at `step`, counted from 0."""
+        assert self.steps is not None
+        if self.halve_steps:
+            return self.lr * 0.5 ** (step // self.halve_steps)
+        return self.lr * min(1, (step + 1) / (0.05 * self.steps)) * (1 + math.cos(math.pi * step / self.steps)) / 2
+
+
+RECIPES = {
+    "rema": Recipe(
+        epochs=300,
+        batch_size=1,
+        output_patch=256,
+        crop="center",
+        augment=False,
+        eps=1e-6,
+        halve_epochs=50,
+        validate_epochs=1,
+        protocol="rgb",
+        best_by="psnr+ssim",
+    ),
+    # The GRAN paper gives no length.
+    "gran": Recipe(steps=1_000_000, batch_size=12, patch=48, halve_steps=200_000, validate_steps=1000),
+    "quick": Recipe(steps=2000, batch_size=8, patch=32, lr=2e-3, validate_steps=250),
+}

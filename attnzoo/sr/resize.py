@@ -1,0 +1,50 @@
+"""Bicubic resizing as MATLAB's `imresize` does it, which published scores assume."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from attnzoo.blocks.base import positive_int
+
+
+class Bicubic(nn.Module):
+    """Bicubic enlargement, to use wherever a network is expected."""
+
+    def __init__(self, scale: int) -> None:
+        super().__init__()
+        self.scale = positive_int("scale", scale)
+
+    def forward(self, image: Tensor) -> Tensor:
+        for axis in (2, 3):
+            image = _resample(image, axis, image.shape[axis] * self.scale)
+        return image
+
+
+def downscale(image: np.ndarray, scale: int) -> np.ndarray:
+    """An 8-bit H × W × C image, whose sides `scale` divides, made that many times smaller."""
+    if image.dtype != np.uint8 or image.ndim != 3 or image.shape[0] % scale or image.shape[1] % scale:
+        raise ValueError(f"Expected uint8 H × W × C with sides divisible by {scale}, got {image.dtype} {image.shape}.")
+    values = torch.from_numpy(np.array(image))
+    for axis in (0, 1):  # MATLAB rounds after each pass, halves upwards
+        values = _resample(values, axis, image.shape[axis] // scale).add_(0.5).floor_().clamp_(0, 255).byte()
+    return values.numpy()
+
+
+def _resample(x: Tensor, axis: int, size: int) -> Tensor:
+    """Keys' kernel with a = −0.5, widened when shrinking, with mirrored borders."""
+    old = x.shape[axis]
+    stretch = max(old / size, 1)
+    centres = (np.arange(size)[:, None] + 0.5) * (old / size) - 0.5
+    sources = np.floor(centres - 2 * stretch).astype(np.int64) + np.arange(1, round(4 * stretch) + 1)
+    distance = abs(centres - sources) / stretch
+    near, far = ((1.5 * distance - 2.5) * distance**2 + 1, ((2.5 - 0.5 * distance) * distance - 4) * distance + 2)
+    weights = np.where(distance <= 1, near, far * (distance <= 2))
+    weights /= weights.sum(1, keepdims=True)
+    sources %= 2 * old
+    sources = np.minimum(sources, 2 * old - 1 - sources)
+    dtype = x.dtype if x.is_floating_point() else torch.float64
+    result = x.new_zeros((*x.shape[:axis], size, *x.shape[axis + 1 :]), dtype=dtype)
+    for source, weight in zip(sources.T, weights.T, strict=True):
+        along_axis = torch.tensor(weight, dtype=dtype, device=x.device).view(-1, *[1] * (x.ndim - axis - 1))
+        result.addcmul_(x.index_select(axis, torch.tensor(source, device=x.device)), along_axis)
+    return result

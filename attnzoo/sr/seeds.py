@@ -1,0 +1,50 @@
+"""Compare blocks by training, without ranking noise."""
+
+import statistics
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from attnzoo import storage
+from attnzoo.messages import import_extra
+from attnzoo.profiling.comparison import Comparison
+from attnzoo.sr.training import train
+
+_SIGNIFICANCE = 0.05
+
+
+def compare_quality(
+    comparison: Comparison, name: str, options: dict[str, Any], data: storage.StrPath, seeds: int, **settings: Any
+) -> None:
+    """Train each candidate once for each seed, with the quick recipe, and add its scores to its row."""
+    first_seed = settings.pop("seed", 0)
+    trained = []
+    for candidate, row in zip(comparison.candidates, comparison.rows, strict=True):
+        if row.get("error"):
+            continue
+        model_options = {**options, "attention": candidate.block, **candidate.options}
+        scores = []
+        try:
+            for seed in range(first_seed, first_seed + seeds):
+                with tempfile.TemporaryDirectory() as folder:
+                    out = Path(folder, f"{candidate.name} seed {seed}".replace(":", " "))
+                    result = train(name, data, out, model_options=model_options, recipe="quick", seed=seed, **settings)
+                scores.append(result.psnr)
+        except FloatingPointError:
+            row["error"] = f"training diverged with seed {seed}"
+            continue
+        row |= {"psnr": statistics.fmean(scores), "psnr_sd": statistics.stdev(scores), "psnr_by_seed": scores}
+        trained.append(row)
+    for row, verdict in zip(trained, verdicts([row["psnr_by_seed"] for row in trained]), strict=True):
+        row["verdict"] = verdict
+
+
+def verdicts(scores: Sequence[Sequence[float]]) -> list[str]:
+    """Which candidates the seeds can tell from the one with the highest mean, by Tukey's test at 5%."""
+    if len(scores) < 2:
+        return [""] * len(scores)
+    top = max(range(len(scores)), key=lambda index: statistics.fmean(scores[index]))
+    lower = list(import_extra("scipy.stats", "sr").tukey_hsd(*scores).pvalue[top] < _SIGNIFICANCE)
+    alone = sum(lower) == len(scores) - 1
+    return ["lower" if is_lower else "best" if alone else "within noise" for is_lower in lower]

@@ -1,0 +1,92 @@
+"""Upscale a file or a folder."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from attnzoo import storage
+from attnzoo.progress import track
+from attnzoo.sr import images
+from attnzoo.sr.tiling import check_tile, upscale
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of one entry of the input."""
+
+    source: Path
+    status: Literal["written", "skipped", "failed"]
+    target: Path | None = None
+    message: str = ""
+
+
+def upscale_files(
+    model: Any,
+    source: storage.StrPath,
+    target: storage.StrPath,
+    *,
+    suffix: str | None = None,
+    tile: int | None = None,
+    max_pixels: int = images.MAX_PIXELS,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> list[Outcome]:
+    """Upscale a file, or each image directly in a folder. A file that fails does not stop the rest.
+
+    In a folder each result keeps its name and format, unless `suffix` (such as ".png") sets another.
+    An existing result is replaced only with `overwrite`, and an input never.
+    """
+    check_tile(tile or 0)
+    jobs, others = _plan(Path(source), Path(target), suffix)
+    inputs = {_identity(path) for path in jobs if path.exists()}
+    for written in jobs.values():
+        if written.exists() and _identity(written) in inputs:
+            raise ValueError(f"{written} is an input and would be overwritten. Choose another output.")
+        if written.exists() and not overwrite:
+            raise FileExistsError(f"{written} already exists. Choose another output, or pass --overwrite.")
+    for folder in {written.parent for written in jobs.values()}:
+        folder.mkdir(parents=True, exist_ok=True)
+    skipped = [Outcome(path, "skipped", message="a folder" if path.is_dir() else "not an image") for path in others]
+    return [*_run(model, jobs, tile, max_pixels, progress), *skipped]
+
+
+def _run(model: Any, jobs: dict[Path, Path], tile: int | None, max_pixels: int, progress: bool) -> Iterator[Outcome]:
+    for source, target in track(jobs.items(), "Upscaling", progress):
+        try:
+            picture = images.read(source, max_pixels)
+            pixels = upscale(model, picture.pixels, tile=tile, colours=picture.colours)
+            images.write(replace(picture, pixels=pixels), target)
+        except (ValueError, OSError, MemoryError, FloatingPointError) as error:
+            yield Outcome(source, "failed", message=str(error))
+        else:
+            flattened = images.loses_alpha(picture, target)
+            yield Outcome(source, "written", target, "put on white: the format has no alpha" if flattened else "")
+
+
+def _plan(source: Path, target: Path, suffix: str | None) -> tuple[dict[Path, Path], list[Path]]:
+    if not source.exists():
+        raise FileNotFoundError(f"There is no file or folder {source}.")
+    sources, others = images.list_images(source) if source.is_dir() else ([source], [])
+    if not sources:
+        raise ValueError(f"{source} holds no image. Its files must end in one of {', '.join(images.SUFFIXES)}.")
+    if source.is_dir() or target.is_dir() or not target.suffix:
+        if target.is_file():
+            raise ValueError(f"{target} is a file. Give a folder for the results.")
+        ending = suffix and "." + suffix.lstrip(".")
+        jobs = {path: target / (path.stem + (ending or path.suffix)) for path in sources}
+    elif suffix:
+        raise ValueError(f"The name {target} already sets the format. Leave the suffix out, or give a folder.")
+    else:
+        jobs = {source: target}
+    for written, count in Counter(jobs.values()).items():
+        images.check_suffix(written)
+        if count > 1:
+            raise ValueError(f"{count} inputs would all become {written}. Keep their formats, or rename them.")
+    return jobs, others
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
