@@ -64,6 +64,7 @@ def spandrel_architectures():
     windowed = {"window_size": 8, "upsampler": "pixelshuffle", "upscale": 2, "depths": [2, 2], "num_heads": [6, 6]}
     special = dict.fromkeys(["DRCT", "HAT", "Swin2SR", "SwinIR"], windowed)
     special["AuraSR"] = {"style_network": {"dim_in": 16, "dim_out": 16, "depth": 1}}
+    special["LaMa"] = {"in_nc": 4}
     special["RCAN"] = {"n_resgroups": 2, "n_resblocks": 4}  # at full depth, random weights overflow
     packages = {type(entry.architecture).__module__ for entry in spandrel.MAIN_REGISTRY}
     for package in map(importlib.import_module, sorted(packages)):

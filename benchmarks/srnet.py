@@ -36,6 +36,6 @@ if __name__ == "__main__":
         if (ours.name, ours.format) == ("ours", "contiguous"):
             peer = min(r.median_ms for r in timings if (r.name, r.shape, r.mode) == ("literal", ours.shape, ours.mode))
             print(
-                f"{ours.shape}, {ours.mode}: {ours.median_ms:.0f} ms against {peer:.0f} ms, {peer / ours.median_ms:.2f}×"
+                f"{ours.shape}, {ours.mode}: {ours.median_ms:.0f} against {peer:.0f} ms, {peer / ours.median_ms:.2f}×"
             )
     print(timings.caption())

@@ -16,12 +16,12 @@ from torchvision.datasets import ImageFolder
 import attnzoo
 
 
-def stripes(count=192):
-    """Noisy stripes that run across (class 0) or down (class 1)."""
-    labels = torch.arange(count) % 2
-    waves = torch.sin(torch.arange(64) * (0.3 + torch.rand(count, 1, 1, 1))).expand(count, 3, 64, 64)
-    images = torch.where(labels.view(-1, 1, 1, 1) == 0, waves.mT, waves) + 0.5 * torch.randn(count, 3, 64, 64)
-    return torch.utils.data.TensorDataset(images, labels), 2
+def stripes(count=320, classes=6):
+    """Noisy stripes, whose class is their direction."""
+    labels = torch.arange(count) % classes
+    angles, steps = (labels * torch.pi / classes).view(-1, 1, 1, 1), torch.arange(64)
+    waves = torch.sin((0.3 + torch.rand(count, 1, 1, 1)) * (angles.cos() * steps + angles.sin() * steps[:, None]))
+    return torch.utils.data.TensorDataset(waves + 0.5 * torch.randn(count, 3, 64, 64), labels), classes
 
 
 def accuracy(model, loader):

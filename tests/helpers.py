@@ -83,6 +83,7 @@ def check_host(model, args, block, once=True):
 
     def run():
         with torch.random.fork_rng():
+            torch.manual_seed(0)  # some hosts add noise
             return tensors_of(model(*copy.deepcopy(args)))
 
     def backward(outputs):

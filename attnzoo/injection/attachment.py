@@ -82,8 +82,9 @@ class Attachment(nn.Module):
 
 
 def call_attachment(module: nn.Module, args: Any, output: Any) -> Any:
-    """The forward hook."""
-    return module.attnzoo.attend(output)  # type: ignore[union-attr, operator]
+    """The forward hook. Fusing tools copy it to layers that have no block, while the block stays in place."""
+    attachment = getattr(module, CHILD, None)
+    return output if attachment is None else attachment.attend(output)
 
 
 call_attachment.part_of_model = True  # type: ignore[attr-defined]

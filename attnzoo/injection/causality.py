@@ -6,8 +6,12 @@ import torch
 from torch import Tensor
 
 
+# Shorter axes that are taken apart index by index are more likely q, k and v, or colours.
+_SHORTEST_SCAN = 8
+
+
 class CausalityWatch:
-    """Looks for masks, one-sided convolutions and one-way recurrence."""
+    """Looks for masks, one-sided convolutions and shifts, and recurrence."""
 
     def __init__(self) -> None:
         self.sign: str | None = None
@@ -31,7 +35,14 @@ class CausalityWatch:
         elif name == "cumsum" and dependent and args[0].is_floating_point() and args[0].ndim > 2:
             self.sign = "a running sum"
         elif name in ("pad", "constant_pad_nd") and dependent:
-            output.__dict__["_padding"] = list(args[1])
+            output.__dict__["_padding"] = sides = list(args[1])
+            if any(before == -after > 0 for before, after in zip(sides[::2], sides[1::2], strict=True)):
+                self.sign = "a shift towards the future"
+        elif name == "select" and dependent and args[1] != 0:
+            steps = args[0].__dict__.setdefault("_selected", set())
+            steps.add((args[1], args[2]))
+            if len(steps) == args[0].shape[args[1]] >= _SHORTEST_SCAN:
+                self.sign = "a loop over positions"
         elif name in ("conv1d", "conv2d", "conv3d") and _sees_only_the_past(*args):
             self.sign = "a one-sided convolution"
             self.covers_2d_maps |= name == "conv2d"

@@ -2,7 +2,8 @@
 
 A hook alone would fail silently twice: torch.compile does not look at hooks when it reuses compiled
 code, and tools such as SyncBatchNorm conversion replace the layer that carries the hook. So that
-layer's parent gets a subclass, which the compiler does notice and which sees each replacement.
+layer's parent and grandparent get a subclass, which the compiler does notice and which sees each
+replacement.
 """
 
 import copyreg
@@ -109,18 +110,20 @@ def _pass_on(old: nn.Module | None, new: Any, name: str) -> None:
     """Give `new` the attention that ran on the output of `old`."""
     if old is None or new is old:
         return
-    for path, _, attachment in list(attachments(old)):
-        depth = path.count(".") + bool(path)
-        if depth > attachment.place.levels:
-            continue
-        if not isinstance(new, nn.Module):
-            raise RuntimeError(_order_of_calls(f"{name!r} carries attention and cannot be removed"))
-        carriers = list(attachments(new))
-        for _, carrier, carried in carriers:
-            hang(carried, carrier)  # a converter may copy children but not hooks
-        if not carriers:
-            attachment.place = dataclasses.replace(attachment.place, levels=attachment.place.levels - depth)
-            hang(attachment, new)
+    lost = [(path.count(".") + bool(path), attachment) for path, _, attachment in attachments(old)]
+    carriers = list(attachments(new)) if lost and isinstance(new, nn.Module) else []
+    for _, carrier, carried in carriers:
+        hang(carried, carrier)  # a converter may copy children but not hooks
+    if carriers or not lost:
+        return
+    depth, attachment = lost[0]
+    at_output = depth <= attachment.place.levels
+    if not at_output and (new is None or isinstance(new, nn.Identity)):
+        return  # a whole residual block is being dropped
+    if not at_output or len(lost) > 1 or not isinstance(new, nn.Module):
+        raise RuntimeError(_order_of_calls(f"{name!r} carries attention, which this change would lose"))
+    attachment.place = dataclasses.replace(attachment.place, levels=attachment.place.levels - depth)
+    hang(attachment, new)
 
 
 def _order_of_calls(problem: str) -> str:

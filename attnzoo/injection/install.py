@@ -50,7 +50,7 @@ def install(model: nn.Module, built: Sequence[Attachment]) -> None:
     for attachment in built:
         path, levels = attachment.place.path, attachment.place.levels
         hang(attachment, model.get_submodule(path))
-        guarded.update(dict.fromkeys(list(lineage(path))[1 : levels + 2] or [""]))
+        guarded.update(dict.fromkeys(list(lineage(path))[1 : levels + 3] or [""]))
     for path in guarded:
         guard(model.get_submodule(path))
 

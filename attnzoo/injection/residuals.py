@@ -88,7 +88,8 @@ def _is_residual(fork: Node, skip: _Path, branch: _Path, inside: list[Residual])
         return False  # the two start from different pieces of one tensor, as in a cascade over channel groups
     if any(map(_is_attention, skip.nodes)):
         return False  # a term added to an attention result
-    if branch.layers == 1 and any(node.operator not in _COPIES for node in skip.nodes):
+    parallel = sum(node.weighted for node in branch.nodes) > 1
+    if branch.layers == 1 and (parallel or any(node.operator not in _COPIES for node in skip.nodes)):
         return False  # parallel forms of one convolution, to be merged for inference
     if skip.layers and branch.enlarges() and not skip.enlarges():
         return False  # a pyramid's lateral connection

@@ -72,6 +72,8 @@ def _guess_shapes(model: nn.Module) -> Iterator[tuple[int, ...]]:
     rank = 2 if convolution is None else len(convolution.kernel_size)
     channels = [3, 1] if convolution is None else [convolution.in_channels, 3, 1, 4]
     sizes = [*_configured_sizes(model, rank), *((size,) * rank for size in _GUESSED_SIZES[rank])]
+    if rank == 3:
+        sizes.append((16, 224, 224))  # a video clip
     for size, count in itertools.product(sizes, channels):
         yield (count, *size)
     if rank == 1:

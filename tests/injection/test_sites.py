@@ -1,4 +1,5 @@
 import functools
+import itertools
 import random
 import threading
 
@@ -55,6 +56,7 @@ def encoder(batch_first):
         (lambda m, x: (y := torch.cat([x, x], 1))[:, :4] + m.b(m.a(y.view(-1, 2, *x.shape[1:]).sum(1))), ["b"]),
         (lambda m, x: (y := m.c(x).repeat(1, 2, 1, 1))[:, :4] + m.b(m.a(y[:, 4:])), []),
         (lambda m, x: m.a(x) + m.b(x), []),
+        (lambda m, x: m.a(x) + m.b(x) + x, []),
         (lambda m, x: m.a(x) + F.avg_pool2d(x, 3, 1, 1), []),
         (lambda m, x: m.b(m.a(x)) + x.mean((2, 3), keepdim=True), []),
         (lambda m, x: m.b(m.a(x)) + torch.ones_like(x), []),
@@ -138,6 +140,10 @@ def _positions(x):
     return torch.arange(x.shape[1], device=x.device)
 
 
+def _scan(x):
+    return torch.stack(list(itertools.accumulate((x[:, t] for t in range(x.shape[1])), torch.maximum)), 1)
+
+
 def _with_mask(model):
     model.register_buffer("mask", torch.ones(64, 64).tril())
     return model
@@ -150,6 +156,8 @@ def _with_mask(model):
         Net(lambda m, x: _attend(m, x, _positions(x) > _positions(x)[:, None]), a=nn.Linear(4, 4), b=nn.Linear(4, 4)),
         _with_mask(Net(lambda m, x: _attend(m, x, m.mask[:16, :16] == 0), a=nn.Linear(4, 4), b=nn.Linear(4, 4))),
         Net(lambda m, x: x + m.b(m.a(x)[0]), a=nn.GRU(4, 4, batch_first=True), b=nn.Linear(4, 4)),
+        Net(lambda m, x: x + m.a(F.pad(x, (0, 0, 1, -1))), a=nn.Linear(4, 4)),
+        Net(lambda m, x: x + m.a(_scan(x)), a=nn.Linear(4, 4)),
         Net(lambda m, x: x + m.a(F.pad(x, (4, 0))), a=nn.Conv1d(4, 4, 3, dilation=2)),
         Net(lambda m, x: x + m.b(m.a(x)[..., :-2]), a=nn.Conv1d(4, 4, 3, padding=2), b=nn.Conv1d(4, 4, 1)),
         Net(lambda m, x: x + m.a(F.pad(x, (1, 1, 1, 1, 2, 0))), a=nn.Conv3d(4, 4, 3)),

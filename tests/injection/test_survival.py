@@ -178,6 +178,19 @@ def test_fusing_a_sequential_keeps_its_attention():
     torch.testing.assert_close(model(X), want)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_fusing_batch_norm_into_the_convolution(model):
+    fused = torch.ao.quantization.fuse_modules(model, [["body.0.conv2", "body.0.bn"]])
+    torch.testing.assert_close(fused(X), model(X))
+
+
+def test_replacing_a_residual_block_is_refused_unless_it_is_dropped(model):
+    with pytest.raises(RuntimeError, match="this change would lose"):
+        model.body[0] = nn.Conv2d(8, 8, 1)
+    model.body[0] = nn.Identity()
+    assert len(attnzoo.injected(model)) == 1 and model(X).shape == (2, 4, 12, 10)
+
+
 def test_removing_a_carrier_is_never_silent(model):
     with pytest.raises(RuntimeError, match=r"fuse the model first and call attnzoo\.inject after"):
         del model.body[0].bn
