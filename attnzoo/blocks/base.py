@@ -82,15 +82,20 @@ def flag(name: str, value: Any) -> bool:
     return value
 
 
-def elastic_width(channels: int, R: float, at_least: int) -> int:
+def at_least(size: int, floor: int) -> int:
+    """max(size, floor), in a form that tracing and export keep for other sizes."""
+    return (size + floor + abs(size - floor)) // 2
+
+
+def elastic_width(channels: int, R: float, minimum: int) -> int:
     """floor(channels · R), safe against float error.
 
-    >>> elastic_width(100, 0.29, at_least=1)
+    >>> elastic_width(100, 0.29, minimum=1)
     29
     """
-    return max(math.floor(channels * positive_number("R", R) * (1 + 1e-12)), at_least)
+    return max(math.floor(channels * positive_number("R", R) * (1 + 1e-12)), minimum)
 
 
 def gate_width(channels: int, R: float) -> int:
     """A gate's inner width. ReLU layers narrower than 4 often start dead."""
-    return elastic_width(channels, R, at_least=min(channels, 4))
+    return elastic_width(channels, R, minimum=min(channels, 4))

@@ -48,5 +48,5 @@ class BottleneckAM(Block):
         spatial = x
         for layer, norm in zip(self.convs, self.norms, strict=True):
             spatial = normalize(norm, pointwise(layer, spatial)).relu()
-        y = torch.addcmul(x, x, self.gate(channel[:, :, None, None] + thin_conv(self.to_map, spatial)))
+        y = x * (1 + self.gate(channel[:, :, None, None] + thin_conv(self.to_map, spatial)))
         return y / 2 if self.identity else y

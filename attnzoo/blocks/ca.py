@@ -27,7 +27,7 @@ class CA(Block):
     ) -> None:
         super().__init__(channels, identity, device)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
-        hidden = elastic_width(channels, R, at_least=8)
+        hidden = elastic_width(channels, R, minimum=8)
         self.reduce = conv(channels, hidden, 1, **factory)
         self.norm = nn.BatchNorm2d(hidden, **factory)
         self.act = nn.Hardswish()

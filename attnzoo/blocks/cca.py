@@ -30,7 +30,6 @@ class CCA(Block):
 
     def forward(self, x: Tensor) -> Tensor:
         mean, squares = squared_deviations(self.check(x))
-        variance = squares.mean(SPACE, keepdim=True)
-        # The root has no derivative at zero, so a constant channel goes around it.
-        deviation = torch.where(variance > 0, variance, 1).sqrt() * (variance > 0)
+        # The root has no derivative at zero, where a constant channel would put it.
+        deviation = squares.mean(SPACE, keepdim=True).clamp(min=1e-30).sqrt()
         return Gated(x).times(self.channel_gate(self.mlp((mean + deviation).to(x.dtype)))).tensor()

@@ -9,7 +9,7 @@ from attnzoo.blocks.base import Block, Device, positive_int
 from attnzoo.blocks.layers import Gate, conv, zero_if
 from attnzoo.primitives.gated import SPACE, Gated
 from attnzoo.primitives.layout import laid_out_like
-from attnzoo.primitives.pointwise import pointwise
+from attnzoo.primitives.stencil import thin_conv
 
 
 class EMA(Block):
@@ -46,10 +46,12 @@ class EMA(Block):
         grouped = x.reshape(-1, self.width, height, width).contiguous()
         y = Gated(grouped)
         rows, columns = y.row_and_column_means()
-        y = y.times(pointwise(self.conv1, rows).sigmoid()).times(pointwise(self.conv1, columns).sigmoid())
+        strips = thin_conv(self.conv1, torch.cat([rows.transpose(2, 3), columns], 3)).sigmoid()
+        rows, columns = strips.split([height, width], 3)
+        y = y.times(rows.transpose(2, 3)).times(columns)
         # Not the layer's forward, which refuses a lone pixel.
         narrow = torch.group_norm(y.tensor(), self.width, self.norm.weight, self.norm.bias, self.norm.eps)
-        wide = self.conv3(grouped)
+        wide = thin_conv(self.conv3, grouped)
         logits = _weighted_by(narrow, wide) + _weighted_by(wide, narrow)
         gate = self.gate(logits.view(samples, self.groups, height, width))
         return laid_out_like(x, (grouped * gate.view(-1, 1, height, width)).view_as(x))

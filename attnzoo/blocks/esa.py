@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import Block, Device, gate_width
+from attnzoo.blocks.base import Block, Device, at_least, gate_width
 from attnzoo.blocks.layers import Gate, conv, zero_if
 from attnzoo.primitives.pointwise import pointwise
 from attnzoo.primitives.resampling import resize
@@ -51,6 +51,4 @@ class ESA(Block):
 def _at_least_15(x: Tensor) -> Tensor:
     if may_rewrite(x) and min(x.shape[2], x.shape[3]) >= 15:
         return x
-    # Slicing clamps, so an exported graph pads by the right amount at every size.
-    x = torch.cat([x, x.new_zeros(x.shape[0], x.shape[1], 15, x.shape[3])[:, :, x.shape[2] :]], 2)
-    return torch.cat([x, x.new_zeros(x.shape[0], x.shape[1], x.shape[2], 15)[:, :, :, x.shape[3] :]], 3)
+    return F.pad(x, (0, at_least(15 - x.shape[3], 0), 0, at_least(15 - x.shape[2], 0)))

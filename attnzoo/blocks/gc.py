@@ -33,6 +33,6 @@ class GC(Block):
 
     def forward(self, x: Tensor) -> Tensor:
         pixels = self.check(x).flatten(2)
-        weights = self.score(pixels.transpose(1, 2)).softmax(1)
+        weights = self.score(pixels.transpose(1, 2)).flatten(1).softmax(1)
         self.pooling(weights.view(-1, 1, x.shape[2], x.shape[3]))
-        return x + self.mlp((pixels @ weights.to(x.dtype)).unsqueeze(3))
+        return x + self.mlp((pixels @ weights.to(x.dtype).unsqueeze(2)).unsqueeze(3))

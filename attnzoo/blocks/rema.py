@@ -59,7 +59,7 @@ class RSAM(Block):
     ) -> None:
         super().__init__(channels, identity, device)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
-        hidden = elastic_width(channels, R, at_least=1)
+        hidden = elastic_width(channels, R, minimum=1)
         self.scale = positive_int("scale", scale)
         self.adds_input = identity
         self.main = _Path(channels, hidden, **factory)
@@ -105,7 +105,7 @@ class RCAM(Block):
     ) -> None:
         super().__init__(channels, identity, device)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
-        hidden = elastic_width(channels, R, at_least=1)
+        hidden = elastic_width(channels, R, minimum=1)
         half = max(1, hidden // 2)
         self.main = _Stack((channels, hidden, hidden, hidden), **factory)
         self.sub = _Stack((channels, half, half, hidden), **factory)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attnzoo.blocks.base import Block, Device, positive_number
+from attnzoo.blocks.base import Block, Device, at_least, positive_number
 from attnzoo.blocks.layers import Blend, Gate
 from attnzoo.primitives.gated import SPACE
 from attnzoo.primitives.moments import squared_deviations
@@ -31,8 +31,7 @@ class SimAM(Block):
 
     def forward(self, x: Tensor) -> Tensor:
         squares = squared_deviations(self.check(x))[1]
-        others = x.shape[2] * x.shape[3] - 1
-        # A lone pixel deviates by zero, whatever it is divided by.
-        variance = squares.sum(SPACE, keepdim=True) / (squares.new_ones(1) * others).clamp(min=1)
-        y = x * self.gate((squares * (0.25 / (variance + self.regulariser))).add_(0.5)).to(x.dtype)
+        others = at_least(x.shape[2] * x.shape[3] - 1, 1)
+        variance = squares.sum(SPACE, keepdim=True) / others
+        y = x * self.gate((squares / (4 * (variance + self.regulariser))).add_(0.5)).to(x.dtype)
         return y if self.blend is None else self.blend(x, y)

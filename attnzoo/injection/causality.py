@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
 # Shorter axes that are taken apart index by index are more likely q, k and v, or colours.
 _SHORTEST_SCAN = 8
 

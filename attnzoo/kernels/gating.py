@@ -4,13 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from attnzoo.kernels.launch import ABSENT, PADDED, Strided, helper
 from attnzoo.kernels.memory import allocate
 from attnzoo.kernels.simd import LANES, first, largest, load, splat, store, total, where, zeros
 from attnzoo.kernels.sweep import Shape, next_part, offset, plan
+
+# From this size on malloc maps new memory every time, and only `allocate` makes that cheap.
+_ALWAYS_FRESH_PAGES = 32 << 20
 
 
 def pool(x: Tensor, gate: Tensor | None, over: Sequence[Shape], with_max: bool, with_ties: bool) -> list[Tensor]:
@@ -53,10 +55,10 @@ def pool_backward(
 
 def rescale(x: Tensor, a: Tensor, b: Tensor | None, onto: Tensor | None) -> Tensor:
     """`x * a * b`, added in place `onto` a map if one is given."""
+    if b is None and onto is None and x.nbytes < _ALWAYS_FRESH_PAGES:
+        return x * a
     sweep = plan(x, a.shape, _shape(b))
     out = allocate(x, x.shape, sweep.format) if onto is None else onto.contiguous(memory_format=sweep.format)
-    if b is None and onto is None:
-        return torch.mul(x, a, out=out)
     sweep.run(_rescale, x, a, b, None if onto is None else out, out)
     return out
 

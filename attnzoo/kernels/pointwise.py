@@ -6,12 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attnzoo.kernels.launch import launch, next_task
-from attnzoo.kernels.matmul import HELD_8_BY_3, multiply
+from attnzoo.kernels.launch import helper, launch, next_task
+from attnzoo.kernels.matmul import HELD_8_BY_3, multiply, workers_for_sums
 from attnzoo.kernels.memory import allocate
-from attnzoo.kernels.simd import LANES, load, store
+from attnzoo.kernels.simd import LANES, load, registers, store, total, zeros
 
 _PIXELS = 6 * LANES
+# Pixels between two sums across lanes, and the side of the block of products held in registers.
+_RUN, _HELD = 63 * LANES, 4
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -36,6 +38,48 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         bias,
     )
     return out
+
+
+def weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
+    """Σ grad · x over samples and pixels, as outputs × channels. Both maps are contiguous."""
+    (samples, channels, height, width), outputs = x.shape, grad.shape[1]
+    sums = x.new_zeros(workers_for_sums(outputs * channels * x.element_size()), outputs, channels)
+    launch(_correlate, len(sums), x, samples, channels, height * width, grad, outputs, sums)
+    return sums.sum(0)
+
+
+def _correlate(job: Any) -> None:
+    workers, x, samples, channels, pixels, grad, outputs, sums = job[0]
+    runs = (pixels + _RUN - 1) // _RUN
+    while True:
+        worker = next_task(job)
+        if worker >= workers:
+            return
+        for run in range(samples * runs * worker // workers, samples * runs * (worker + 1) // workers):
+            sample, first = run // runs, run % runs * _RUN
+            end = min(first + _RUN, pixels)
+            for output in range(0, outputs, _HELD):
+                for channel in range(0, channels, _HELD):
+                    dots, values = registers(16, zeros(x)), registers(_HELD, zeros(x))
+                    for k in range(first, end, LANES):
+                        for j in range(_HELD):
+                            values[j] = load(x, _plane(sample, channel + j, channels) * pixels + k, end - k)
+                        for i in range(_HELD):
+                            incoming = load(grad, _plane(sample, output + i, outputs) * pixels + k, end - k)
+                            for j in range(_HELD):
+                                dots[i * _HELD + j] += incoming * values[j]
+                    for i in range(_HELD):
+                        for j in range(_HELD):
+                            if output + i < outputs and channel + j < channels:
+                                sums[(worker * outputs + output + i) * channels + channel + j] += total(
+                                    dots[i * _HELD + j]
+                                )
+
+
+@helper
+def _plane(sample: int, channel: int, channels: int) -> int:
+    """A block that runs past the last channel reads that one again."""
+    return sample * channels + (channel if channel < channels else channels - 1)
 
 
 def _convolve(job: Any) -> None:

@@ -1,4 +1,4 @@
-"""Convolutions with one output channel a group: a spatial gate's, and depthwise ones.
+"""Convolutions with few output channels a group: a spatial gate's, and depthwise ones.
 
 General convolution libraries vectorise over output channels, and waste most lanes on these. Here a
 vector is 16 neighbouring pixels of a plane or, in a channels-last map, 16 channels of a pixel. Each
@@ -21,32 +21,32 @@ _PITCH = (_VECTORS + LARGEST_KERNEL - 1) * LANES
 _TILE = (_ROWS + LARGEST_KERNEL - 1) * _PITCH
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, fan_out: int = 1) -> Tensor:
-    """Each of `weight`'s outputs reads its group of x's channels; `fan_out` outputs share a group."""
-    outputs, fan_in = weight.shape[:2]
-    x, by_channel = _laid_out(x, fan_in * fan_out == 1)
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A grouped convolution that keeps the size."""
+    outputs = len(weight)
+    x, by_channel = _laid_out(x, weight.shape)
     format = torch.channels_last if by_channel else torch.contiguous_format
     out = allocate(x, (x.shape[0], outputs, *x.shape[2:]), format)
     taps = torch.cat([weight.flatten(1), weight.new_zeros(outputs, 1) if bias is None else bias[:, None]], 1)
     taps = taps.T.contiguous() if by_channel else taps.contiguous()
-    _run(_convolve, x, out, by_channel, weight.shape, fan_out, taps)
+    _run(_convolve, x, out, by_channel, weight.shape, taps)
     return out
 
 
 def weight_gradients(x: Tensor, grad: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor]:
     """The gradients of a weight of `shape` and of the bias."""
-    x, by_channel = _laid_out(x, shape[1] == 1)
+    x, by_channel = _laid_out(x, shape)
     if grad.stride(1 if by_channel else 3) != 1:
         grad = grad.contiguous(memory_format=torch.channels_last if by_channel else torch.contiguous_format)
     sums = x.new_zeros(x.shape[0] * _bands(x), _groups(shape[0], by_channel), shape[1:].numel() + 1, LANES)
-    _run(_correlate, x, grad, by_channel, shape, 1, sums)
+    _run(_correlate, x, grad, by_channel, shape, sums)
     sums = sums.sum(0)
     sums = sums.transpose(1, 2).flatten(0, 1)[: shape[0]] if by_channel else sums.sum(2)
     return sums[:, :-1].reshape(shape), sums[:, -1].contiguous()
 
 
-def _laid_out(x: Tensor, depthwise: bool) -> tuple[Tensor, bool]:
-    if depthwise and x.shape[1] > 1 and x.stride(1) == 1:
+def _laid_out(x: Tensor, shape: torch.Size) -> tuple[Tensor, bool]:
+    if shape[:2] == (x.shape[1], 1) and x.shape[1] > 1 and x.stride(1) == 1:
         return x, True
     return x if x.stride(3) == 1 else x.contiguous(), False
 
@@ -59,8 +59,9 @@ def _bands(x: Tensor) -> int:
     return (x.shape[2] + _ROWS - 1) // _ROWS
 
 
-def _run(kernel: Any, x: Tensor, out: Tensor, by_channel: bool, shape: torch.Size, fan_out: int, taps: Tensor) -> None:
+def _run(kernel: Any, x: Tensor, out: Tensor, by_channel: bool, shape: torch.Size, taps: Tensor) -> None:
     groups, bands = _groups(shape[0], by_channel), _bands(x)
+    fan_out = shape[0] * shape[1] // x.shape[1]
     geometry = (groups, bands, *out.shape[1:], shape[1], fan_out, Fixed(shape[2]), by_channel)
     launch(kernel, x.shape[0] * bands * groups, *geometry, x, *x.stride(), out, *out.stride(), taps)
 
@@ -142,7 +143,7 @@ def _tap(job: Any, channel: int, index: int, count: int) -> Any:
 
 
 def _correlate(job: Any) -> None:
-    channels, _, width, fan_in, _, size, by_channel = job[0][3:10]
+    channels, _, width, fan_in, fan_out, size, by_channel = job[0][3:10]
     grad, sample_step, channel_step, row_step, column_step, sums = job[0][15:]
     tile, grads, count = scratch(_TILE, grad), scratch(_TILE, grad), fan_in * size * size
     shift, pixels = (LANES, 1) if by_channel != 0 else (1, LANES)
@@ -163,7 +164,7 @@ def _correlate(job: Any) -> None:
                     running += value
             store(sums, (task * (count + 1) + count) * LANES, LANES, running)
             for source in range(fan_in):
-                _copy_padded(job, tile, sample, channel * fan_in + source, top, rows, left)
+                _copy_padded(job, tile, sample, channel // fan_out * fan_in + source, top, rows, left)
                 for tap in range(size * size):
                     partial, moved = (registers(_ROWS_AT_ONCE, zeros(grad)), tap // size * _PITCH + tap % size * shift)
                     for row in range(0, rows, _ROWS_AT_ONCE):

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from attnzoo.primitives.routing import may_rewrite
+
 
 def squared_deviations(x: Tensor) -> tuple[Tensor, Tensor]:
     """The spatial mean, and each value's squared distance from it, in at least float32.
@@ -11,4 +13,5 @@ def squared_deviations(x: Tensor) -> tuple[Tensor, Tensor]:
     """
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     mean = x.mean((2, 3), keepdim=True)
-    return mean, (x - mean).square()
+    deviations = x - mean
+    return mean, deviations.square() if torch.is_grad_enabled() or not may_rewrite(x) else deviations.square_()

@@ -40,6 +40,5 @@ class _Pointwise(torch.autograd.Function):
             return plain_backward(_plain, (x, weight, bias), (grad,))
         grad = grad.contiguous()
         grad_x = kernels("pointwise").convolve(grad, weight.flatten(1).T, None) if ctx.needs_input_grad[0] else None
-        with torch.autocast("cpu", enabled=False):
-            grad_weight = (grad.flatten(2) @ x.flatten(2).mT).sum(0).view_as(weight)
+        grad_weight = kernels("pointwise").weight_gradient(x.contiguous(), grad).view_as(weight)
         return grad_x, grad_weight, None if bias is None else grad.sum((0, 2, 3))

@@ -1,4 +1,4 @@
-"""Convolutions with one output channel a group: a spatial gate's, and depthwise ones."""
+"""Convolutions with few output channels a group: a spatial gate's, and depthwise ones."""
 
 from typing import Any
 
@@ -25,14 +25,14 @@ def _is_thin(layer: nn.Conv2d, x: Tensor) -> bool:
     return (
         size in (1, 3, 5, 7)
         and geometry == ((size, size), (size // 2, size // 2), (1, 1), (1, 1), "zeros")
-        and layer.groups == len(weight)
+        and (layer.groups == len(weight) or (layer.groups == 1 and max(weight.shape[:2]) <= 4))
         and (x.shape[1], x.dtype, x.device) == (layer.groups * weight.shape[1], weight.dtype, weight.device)
     )
 
 
 def _pays(x: Tensor, weight: Tensor) -> bool:
-    """The library is slow on one output channel, and on wide kernels unless for channels-last inference."""
-    if len(weight) == 1:
+    """The library is slow on few output channels, and on wide kernels unless for channels-last inference."""
+    if weight.shape[1] == x.shape[1]:
         return x.numel() >= (32 if weight.shape[2] > 1 else 4096)
     if weight.shape[2] <= 3 or x.numel() < 1 << 16:
         return False
@@ -40,7 +40,7 @@ def _pays(x: Tensor, weight: Tensor) -> bool:
 
 
 def _plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor]:
-    return (F.conv2d(x, weight, bias, padding=weight.shape[2] // 2, groups=len(weight)),)
+    return (F.conv2d(x, weight, bias, padding=weight.shape[2] // 2, groups=x.shape[1] // weight.shape[1]),)
 
 
 class _Stencil(torch.autograd.Function):
@@ -54,7 +54,7 @@ class _Stencil(torch.autograd.Function):
         x, weight, bias = ctx.saved_tensors
         if needs_plain_backward(grad):
             return plain_backward(_plain, (x, weight, bias), (grad,))
-        flipped = weight.flip(2, 3).flatten(0, 1)[:, None]
-        grad_x = kernels("stencil").convolve(grad, flipped, None, fan_out=weight.shape[1])
+        flipped = weight.flip(2, 3).unflatten(0, (x.shape[1] // weight.shape[1], -1)).transpose(1, 2).flatten(0, 1)
+        grad_x = kernels("stencil").convolve(grad, flipped, None)
         grad_weight, grad_bias = kernels("stencil").weight_gradients(x, grad, weight.shape)
         return grad_x, grad_weight, None if bias is None else grad_bias

@@ -30,7 +30,7 @@ class Batches(torch.utils.data.Dataset):
 
     def prepare(self, progress: bool) -> None:
         """Decode whatever the cache lacks."""
-        self._cache.mkdir(exist_ok=True)
+        self._cache.mkdir(parents=True, exist_ok=True)
         pool = ThreadPoolExecutor(min(8, torch.get_num_threads()))
         try:
             decoding = [pool.submit(self._decode, index) for index in range(len(self._pairs))]
