@@ -108,8 +108,9 @@ def plot(summary, caption, path):
                 values = [row[mode] for row in summary[rank :: len(FORMATS)]]
                 places = [index - 0.2 + 0.4 * rank for index in range(len(names))]
                 style = {"color": plotting.COLOURS[rank], "label": format.replace("_", " ")}
-                bars = axes.barh(places, [value - 1 for value in values], 0.4, left=1, **style)
-                axes.bar_label(bars, [f"{value:.1f}×" for value in values], padding=2, fontsize=6)
+                axes.barh(places, [value - 1 for value in values], 0.4, left=1, **style)
+                for place, value in zip(places, values, strict=True):
+                    axes.text(1.03 * max(value, 1), place, f"{value:.1f}×", va="center", fontsize=6)
             axes.axvline(1, color="black", linewidth=0.8)
             title = "Inference" if mode == "inference" else "Forward and backward"
             axes.set(xscale="log", title=title, xlabel="Times as fast as the peer (geometric mean)")

@@ -3,6 +3,7 @@
 python -m benchmarks.profiler
 """
 
+import gc
 import logging
 import statistics
 import time
@@ -18,6 +19,7 @@ import attnzoo
 
 
 def seconds(function):
+    gc.collect()  # or a full collection lands on whichever run comes next
     began = time.perf_counter()
     function()
     return time.perf_counter() - began
@@ -32,9 +34,13 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     rcan = RCAN().eval()
-    for side in ((48, 48), (2160, 3840)):
-        (taken,) = race(lambda side=side: attnzoo.profile(rcan, (1, 3, *side)))
-        print(f"RCAN at {side}: {taken:.3f} s, process at {psutil.Process().memory_info().rss / 2**20:.0f} MiB")
+    small, large = race(
+        lambda: attnzoo.profile(rcan, (1, 3, 48, 48)), lambda: attnzoo.profile(rcan, (1, 3, 2160, 3840))
+    )
+    print(f"RCAN at 48 × 48: {small:.3f} s; at 4K: {large:.3f} s")
+    for size in ((48, 48), (2160, 3840)):
+        attnzoo.profile(rcan, (1, 3, *size))
+        print(f"After {size}: {psutil.Process().memory_info().rss / 2**20:.0f} MiB")
     for name, model, size in (("ResNet-50", torchvision.models.resnet50().eval(), 224), ("RCAN", rcan, 48)):
         x = torch.zeros(1, 3, size, size)
         ours, stock = race(

@@ -41,20 +41,24 @@ class Sweep:
         if self.merged and any(s is not None and s[2] * s[3] > 1 for s in shapes):
             wanted = max(wanted, height * width // _PIXELS_PER_PART)
         self.rows = (height + wanted - 1) // wanted
+        if self.merged:  # parts start on whole vectors, so no two threads write to one cache line
+            self.rows = _round_up(self.rows, LANES // math.gcd(width, LANES))
         self.parts = (height + self.rows - 1) // self.rows
         self._launchers: dict[Any, Launcher] = {}
 
     def accumulator(self, like: Tensor, shape: Shape, initial: float = 0.0) -> Tensor:
         """A result of `shape`, perhaps behind a new first axis to reduce over.
 
-        Parts that would collide each get a copy. Short rows are padded to whole vectors: a masked
-        store stalls the load that follows it.
+        Parts that would collide each get a copy. The innermost loop is padded to whole vectors: a
+        masked store stalls the load that follows it.
         """
         samples, channels, height, width = shape
-        inner = channels if self.channels_last else width
-        pitch = inner if self.merged or inner == 1 else (inner + LANES - 1) // LANES * LANES
+        inner = channels if self.channels_last else height * width if self.merged else width
+        pitch = inner if inner == 1 else _round_up(inner, LANES)
         if self.channels_last:
             strides = (height * width * pitch, 1, width * pitch, pitch)
+        elif self.merged:
+            strides = (channels * pitch, pitch, width, 1)
         else:
             strides = (channels * height * pitch, height * pitch, pitch, 1)
         copies, size = self.parts if height == 1 else 1, samples * strides[0]
@@ -81,9 +85,8 @@ class Sweep:
         steps = [step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
         sample, channel, row, column = steps[-4:]
         part = steps[0] if tensor.ndim == 5 and not row else row * self.rows
-        if self.merged:
-            return Strided(tensor, sample, part, channel, 0, column or row)
-        outer, middle, inner = (row, column, channel) if self.channels_last else (channel, row, column)
+        planar = (channel, 0, column or row) if self.merged else (channel, row, column)
+        outer, middle, inner = (row, column, channel) if self.channels_last else planar
         return Strided(tensor, sample, part, outer, middle, PADDED if inner and tensor.ndim == 5 else inner)
 
     def _loops(self, rows: int) -> tuple[int, int, int]:
@@ -91,6 +94,10 @@ class Sweep:
         if self.channels_last:
             return rows, width, channels
         return (channels, 1, rows * width) if self.merged else (channels, rows, width)
+
+
+def _round_up(size: int, step: int) -> int:
+    return (size + step - 1) // step * step
 
 
 _cached = functools.lru_cache(maxsize=512)(Sweep)

@@ -15,6 +15,8 @@ def pointwise(layer: Any, x: Tensor) -> Tensor:
         weight = layer.weight
         fits = (weight.shape[1:], weight.dtype, weight.device) == ((x.shape[1], 1, 1), x.dtype, x.device)
         if fits and (layer.stride, layer.padding) == ((1, 1), (0, 0)) and x.stride(1) != 1:
+            if not torch.is_grad_enabled():
+                return kernels("pointwise").convolve(x.contiguous(), weight.flatten(1), layer.bias)
             return _Pointwise.apply(x, weight, layer.bias)
     return layer(x)
 
