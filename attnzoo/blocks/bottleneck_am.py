@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from attnzoo.blocks.base import Block, Device, gate_width, positive_int
 from attnzoo.blocks.layers import Gate, conv, normalize, zero_if
 from attnzoo.primitives.gated import SPACE
+from attnzoo.primitives.layout import broadcast_sum
 from attnzoo.primitives.pointwise import pointwise
-from attnzoo.primitives.stencil import thin_conv
 
 
 class BottleneckAM(Block):
@@ -48,5 +48,5 @@ class BottleneckAM(Block):
         spatial = x
         for layer, norm in zip(self.convs, self.norms, strict=True):
             spatial = normalize(norm, pointwise(layer, spatial)).relu()
-        y = x * (1 + self.gate(channel[:, :, None, None] + thin_conv(self.to_map, spatial)))
+        y = x * (1 + self.gate(broadcast_sum(x, channel[:, :, None, None], self.to_map(spatial))))
         return y / 2 if self.identity else y

@@ -32,7 +32,6 @@ class GC(Block):
         self.mlp = MLP(channels, hidden, identity, nn.Sequential(nn.LayerNorm(hidden, **factory), nn.ReLU()), **factory)
 
     def forward(self, x: Tensor) -> Tensor:
-        pixels = self.check(x).flatten(2)
-        weights = self.score(pixels.transpose(1, 2)).flatten(1).softmax(1)
+        weights = self.score(self.check(x).permute(0, 2, 3, 1)).flatten(1).softmax(1)
         self.pooling(weights.view(-1, 1, x.shape[2], x.shape[3]))
-        return x + self.mlp((pixels @ weights.to(x.dtype).unsqueeze(2)).unsqueeze(3))
+        return x + self.mlp((x.flatten(2) @ weights.to(x.dtype).unsqueeze(2)).unsqueeze(3))

@@ -33,5 +33,5 @@ class SimAM(Block):
         squares = squared_deviations(self.check(x))[1]
         others = at_least(x.shape[2] * x.shape[3] - 1, 1)
         variance = squares.sum(SPACE, keepdim=True) / others
-        y = x * self.gate((squares / (4 * (variance + self.regulariser))).add_(0.5)).to(x.dtype)
+        y = x * self.gate((squares * (4 * (variance + self.regulariser)).reciprocal()).add_(0.5)).to(x.dtype)
         return y if self.blend is None else self.blend(x, y)

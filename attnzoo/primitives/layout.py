@@ -24,3 +24,10 @@ def laid_out_like(x: Tensor, y: Tensor) -> Tensor:
         return y
     channels_last = x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous()
     return y.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+
+
+def broadcast_sum(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`a + b` in the memory format of `x`. Torch would make it contiguous, and slow its product with `x`."""
+    if may_rewrite(x) and x.stride(1) == 1:
+        return (a.permute(0, 2, 3, 1).contiguous() + b.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+    return a + b
