@@ -84,7 +84,9 @@ def flag(name: str, value: Any) -> bool:
 
 def at_least(size: int, floor: int) -> int:
     """max(size, floor), in a form that tracing and export keep for other sizes."""
-    return (size + floor + abs(size - floor)) // 2
+    if isinstance(size, int | torch.SymInt):
+        return torch.sym_max(size, floor)
+    return (size + floor + abs(size - floor)) // 2  # torch.jit.trace and torch.fx pass their own stand-ins
 
 
 def elastic_width(channels: int, R: float, minimum: int) -> int:

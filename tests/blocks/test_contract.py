@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import attnzoo
 from attnzoo import registry
-from tests.helpers import BLOCKS, FORMATS, randomise
+from tests.helpers import BLOCKS, FORMATS, output_and_gradients, randomise
 
 pytestmark = pytest.mark.parametrize("name", BLOCKS)
 
@@ -63,6 +63,18 @@ def test_half_precision_is_close_to_float32(name, dtype):
     x = 3 * torch.randn(2, 16, 80, 80)
     want = block(x)
     assert (block.to(dtype)(x.to(dtype)) - want).norm() / want.norm() < 4 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("memory_format", FORMATS)
+def test_gradients_under_autocast_are_close_to_float32(name, memory_format):
+    block = randomise(attnzoo.create(name, 8)).eval().to(memory_format=memory_format)
+    x = torch.randn(1, 8, 40, 50).contiguous(memory_format=memory_format)
+    in_bf16 = torch.autocast("cpu", torch.bfloat16)(lambda x: block(x).float())
+    got, want = (
+        torch.cat([grad.flatten() for grad in output_and_gradients(function, block, x, x)[1:]])
+        for function in (in_bf16, block)
+    )
+    assert (got - want).norm() < 0.1 * want.norm()
 
 
 @pytest.mark.parametrize("training", [False, True])
