@@ -82,7 +82,7 @@ def flag(name: str, value: Any) -> bool:
     return value
 
 
-def at_least(size: int, floor: int) -> int:
+def at_least(size: Any, floor: int) -> Any:
     """max(size, floor), in a form that tracing and export keep for other sizes."""
     if isinstance(size, int | torch.SymInt):
         return torch.sym_max(size, floor)

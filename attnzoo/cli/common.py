@@ -103,11 +103,12 @@ def parse_options(pairs: Iterable[str] | None, **named: Any) -> dict[str, Any]:
 
 def import_user_module(name: str) -> ModuleType:
     """Import a module from the current folder or the installed packages, or a .py file."""
-    folder = Path.cwd()
-    if name.endswith(".py"):
-        if not Path(name).is_file():
-            raise FileNotFoundError(f"There is no file {name}.")
-        folder, name = Path(name).resolve().parent, Path(name).stem
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
-    return importlib.import_module(name)
+    file = Path(name).resolve() if name.endswith(".py") else None
+    if file and not file.is_file():
+        raise FileNotFoundError(f"There is no file {name}.")
+    if (folder := str(file.parent if file else Path.cwd())) not in sys.path:
+        sys.path.insert(0, folder)
+    module = importlib.import_module(file.stem if file else name)
+    if file and Path(getattr(module, "__file__", None) or "").resolve() != file:
+        raise ValueError(f"Python already has another module called {file.stem}. Rename the file {name}.")
+    return module

@@ -76,11 +76,11 @@ def test_bench(run, tmp_path):
 def test_compare_with_a_block_of_your_own(run, tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_factories", dict(registry._factories))
     monkeypatch.setattr(sys, "path", list(sys.path))
-    (tmp_path / "my_blocks.py").write_text(
+    (tmp_path / "own_blocks.py").write_text(
         "import attnzoo, torch\nattnzoo.register('mine')(lambda channels: torch.nn.Conv2d(channels, channels, 1))"
     )
     line = f"compare {TINY} --blocks se,mine -R 1/2,2 --input 1,3,8,8 --seconds 0.005 --save {tmp_path}/a.png --json"
-    rows = run(f"--import {tmp_path}/my_blocks.py {line}")["results"]
+    rows = run(f"--import {tmp_path}/own_blocks.py {line}")["results"]
     added = {"none": 0, "se R=0.5": 2 * 76, "se R=2": 2 * 280, "mine": 2 * 73}
     assert {row["name"]: row["added_params"] for row in rows} == added and all(row["median_ms"] for row in rows)
 
@@ -144,6 +144,12 @@ def test_unreadable_image_fails_the_command(run, tmp_path):
 def test_a_mistake_gives_one_line(run, line, status, message):
     (error,) = run(line, status).splitlines()
     assert error.startswith("error: ") and message in error
+
+
+def test_file_named_like_a_loaded_module(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "json.py").touch()
+    assert "Rename the file" in run(f"--import {tmp_path}/json.py list", 1)
 
 
 def test_missing_extra_gives_its_install_line(run, monkeypatch):
