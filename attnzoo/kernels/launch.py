@@ -10,15 +10,18 @@ and takes task numbers from `next_task(job)` until none is left.
 
 import ctypes
 import functools
+import hashlib
 from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numba
 import torch
 from llvmlite import ir
 from numba.core import types
+from numba.core.registry import cpu_target
 
 from attnzoo.kernels.simd import intrinsic
 
@@ -111,6 +114,11 @@ def launch(kernel: Callable[[Any], None], tasks: int, *arguments: torch.Tensor |
 @functools.cache
 def _compile(kernel: Callable[[Any], None], kinds: tuple[Any, ...]) -> Any:
     signature = types.void(types.CPointer(types.Tuple([_numba_type(kind) for kind in kinds])))
+    # Processes that fill one of numba's cache indexes at once can leave it pointing at each other's code.
+    # The index is named after the function, so each variant and processor gets a name of its own.
+    variant = repr((signature, cpu_target.target_context.codegen().magic_tuple()))
+    kernel = FunctionType(kernel.__code__, kernel.__globals__)
+    kernel.__qualname__ += "_" + hashlib.sha256(variant.encode()).hexdigest()[:16]
     try:
         compiled: Any = numba.cfunc(signature, cache=True, error_model="numpy")(kernel)
     except RuntimeError:  # no writable folder for the cache

@@ -196,7 +196,7 @@ def test_in_a_forked_data_loader_worker():
     torch.testing.assert_close(next(iter(loader)), want, **exact)
 
 
-def test_register_blocking_of_cpus_without_avx512(tmp_path):
+def test_cpu_without_avx512_and_an_empty_cache(tmp_path):
     settings = {"ATEN_CPU_CAPABILITY": "default", "NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
     code = (
         "import torch; from tests.blocks.test_equations import assert_literal;"
@@ -204,6 +204,8 @@ def test_register_blocking_of_cpus_without_avx512(tmp_path):
         "assert_literal('ghost', {}, (1, 40, 60, 61), torch.contiguous_format)"
     )
     subprocess.run([sys.executable, "-c", code], env=os.environ | settings, check=True)
+    # Variants that shared an index could be mixed up by processes that compile at once.
+    assert len(list(tmp_path.rglob("*.nbi"))) == len(list(tmp_path.rglob("*.nbc"))) > 0
 
 
 @pytest.mark.parametrize(
