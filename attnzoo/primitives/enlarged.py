@@ -31,7 +31,8 @@ def convolve_enlarged(x: Tensor, conv: nn.Conv2d, scale: int) -> tuple[Tensor, T
         dtype = torch.get_autocast_dtype("cpu")
     elif dtype != conv.weight.dtype:
         return _plain(x, conv, scale)  # for torch's own error
-    inputs = [tensor.to(torch.promote_types(dtype, torch.float32)) for tensor in (x, *conv.parameters(False))]
+    assert conv.bias is not None  # `fits` has checked
+    inputs = [tensor.to(torch.promote_types(dtype, torch.float32)) for tensor in (x, conv.weight, conv.bias)]
     training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     features, mean, peak = _ConvolveEnlarged.apply(*inputs, scale, training)
     return features.to(dtype), mean.to(dtype), peak.to(dtype)

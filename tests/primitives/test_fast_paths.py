@@ -151,6 +151,13 @@ def test_pruned_and_weight_normalised_layers(name, rework):
     torch.testing.assert_close(*(output_and_gradients(f, block, x) for f in (block, equations)), **exact)
 
 
+def test_layer_whose_pruning_was_made_permanent():
+    block, equations = pair("rsam")
+    prune.remove(prune.l1_unstructured(block.up.conv, "weight", 0.4), "weight")  # now the bias comes first
+    x = sample()
+    torch.testing.assert_close(*(output_and_gradients(f, block, x) for f in (block, equations)), **exact)
+
+
 @given(
     shape=st.tuples(st.integers(1, 3), st.integers(1, 40), st.integers(1, 23), st.integers(1, 23)),
     outputs=st.integers(1, 70),
