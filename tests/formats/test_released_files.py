@@ -1,5 +1,6 @@
 """Files that release 0.1 wrote. Every later release must open them; never write them again."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 import attnzoo
 from attnzoo import sr
 from attnzoo.sr import checkpoints
-from tests.helpers import tiny_resnet
+from tests.helpers import randomise, tiny_resnet
 
 HERE = Path(__file__).parent
 EXPECTED = safetensors.torch.load_file(HERE / "expected.safetensors")
@@ -19,6 +20,26 @@ def test_injection_with_every_block():
     model = attnzoo.load(tiny_resnet(2, 19), HERE / "injection-v1.safetensors")
     assert len({type(block) for block in attnzoo.injected(model).values()}) == 19
     torch.testing.assert_close(model(EXPECTED["input"]), EXPECTED["injection"], rtol=1e-4, atol=1e-4)
+
+
+def test_pickled_model():
+    model = torch.load(HERE / "pickled-v1.pt", weights_only=False)
+    torch.testing.assert_close(model(EXPECTED["input"]), EXPECTED["injection"], rtol=1e-4, atol=1e-4)
+
+
+def test_state_dict():
+    model = randomise(attnzoo.load(tiny_resnet(2, 19), HERE / "injection-v1.safetensors"))
+    model.load_state_dict(torch.load(HERE / "state_dict-v1.pt"))
+    torch.testing.assert_close(model(EXPECTED["input"]), EXPECTED["injection"], rtol=1e-4, atol=1e-4)
+
+
+def test_stopped_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(HERE / "run_folder-v1", tmp_path / "copy"))
+    network = {"scale": 2, "channels": 4, "blocks": 1, "attention": "cbam"}
+    recipe = {"steps": 8, "validate_steps": 4, "batch_size": 2, "patch": 8}
+    sr.train("tiny_sr", "images", "stopped", model_options=network, resume=True, device="cpu", progress=False, **recipe)
+    got, want = (sr.load_model(path).state_dict() for path in ("stopped/last.safetensors", "finished.safetensors"))
+    torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["rema_srnet", "gran", "unet_sr", "tiny_sr"])
