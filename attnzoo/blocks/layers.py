@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from attnzoo import compat
+
 
 class Reported(nn.Module):
     """Passes a block's attention weights on. `attnzoo.attention_maps` reports what these modules return."""
@@ -59,7 +61,7 @@ def conv(in_channels: int, out_channels: int, size: int, dilation: int = 1, **la
 
 def normalize(norm: nn.Module, x: Tensor) -> Tensor:
     """`norm(x)`. Given one value a channel, BatchNorm uses its running statistics and leaves them alone."""
-    if isinstance(norm, nn.modules.batchnorm._BatchNorm) and norm.training and isinstance(x, Tensor):
+    if isinstance(norm, compat.BatchNorm) and norm.training and isinstance(x, Tensor):
         synchronised = isinstance(norm, nn.SyncBatchNorm) and torch.distributed.is_initialized()
         if x.numel() == x.shape[1] and not synchronised:
             return F.batch_norm(x, norm.running_mean, norm.running_var, norm.weight, norm.bias, eps=norm.eps)

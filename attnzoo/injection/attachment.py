@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from attnzoo import compat
 from attnzoo.blocks.base import Block
 
 CHILD = "attnzoo"
@@ -93,15 +94,15 @@ call_attachment.part_of_model = True  # type: ignore[attr-defined]
 def hang(attachment: Attachment, module: nn.Module) -> None:
     """Make `attachment` run on the output of `module`, before any hook that looks at it."""
     module._modules[CHILD] = attachment
-    if call_attachment not in module._forward_hooks.values():
+    if call_attachment not in compat.forward_hooks(module).values():
         module.register_forward_hook(call_attachment, prepend=True)
 
 
 def unhang(module: nn.Module) -> None:
     """Undo `hang`."""
     del module._modules[CHILD]
-    for key in [key for key, hook in module._forward_hooks.items() if hook is call_attachment]:
-        del module._forward_hooks[key]
+    for key in [key for key, hook in compat.forward_hooks(module).items() if hook is call_attachment]:
+        del compat.forward_hooks(module)[key]
 
 
 def attachments(model: nn.Module) -> Iterator[tuple[str, nn.Module, Attachment]]:

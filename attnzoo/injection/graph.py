@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from attnzoo import compat
 from attnzoo.blocks.base import Block
 from attnzoo.injection.causality import CausalityWatch
 from attnzoo.tracing.operators import Observer, tensors_in
@@ -102,7 +103,7 @@ class Graph(Observer):
             for view in tensors_in([output]):
                 if view is not args[0] and view.untyped_storage() is args[0].untyped_storage():
                     view.__dict__["_base_tensor"] = args[0].__dict__.get("_base_tensor", args[0])
-        if not parents or (output is args[0] and not operator._schema.is_mutable):
+        if not parents or (output is args[0] and not compat.is_mutable(operator)):
             return
         self._note_mixing(name, args)
         for tensor in tensors_in([output]):
@@ -110,7 +111,7 @@ class Graph(Observer):
             _describe(node, args)
             if name in ("add", "addcmul") and len(parents) == 2 and _node(args[0]) is not None:
                 self._note_sum(node)
-        if operator._schema.is_mutable and isinstance(args[0], Tensor):
+        if compat.is_mutable(operator) and isinstance(args[0], Tensor):
             self._write_through(args[0])
 
     def _note_sum(self, node: Node) -> None:

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from attnzoo import registry
 from attnzoo.blocks.base import positive_int, positive_number
+from attnzoo.compat import tree_leaves
 from attnzoo.devices import as_device
 from attnzoo.messages import unknown
 from attnzoo.profiling import measure

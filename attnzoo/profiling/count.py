@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from attnzoo.blocks import Block, Ghost
+from attnzoo.compat import tree_leaves
 from attnzoo.injection.attachment import CHILD
 from attnzoo.injection.selection import lineage, within
 from attnzoo.profiling import operators

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import attnzoo
+from attnzoo import compat
 from attnzoo.devices import free_bytes
 
 Step = Callable[[], Any]
@@ -94,21 +95,7 @@ def peak_bytes(step: Step, device: torch.device) -> int | None:
         return torch.cuda.max_memory_allocated(device) - before
     if device.type != "cpu":
         return None
-    torch.autograd._enable_profiler_legacy(_memory_profiler())
-    try:
-        step()
-    finally:
-        records = torch.autograd._disable_profiler_legacy()
-    changes = [event.cpu_memory_usage() for thread in records for event in thread if event.kind() == "memory_alloc"]
-    return max(itertools.accumulate(changes, initial=0))
-
-
-def _memory_profiler() -> Any:
-    # The Kineto profiler would do, but writes its own log lines to standard error.
-    profiler = torch._C._profiler
-    return profiler.ProfilerConfig(
-        profiler.ProfilerState.CPU, False, True, False, False, False, profiler._ExperimentalConfig()
-    )
+    return max(itertools.accumulate(compat.cpu_allocations(step), initial=0))
 
 
 def saved_bytes(module: nn.Module, forward: Step) -> int:

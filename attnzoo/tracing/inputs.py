@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from attnzoo.compat import tree_leaves, tree_map_only
 
 _CONVOLUTIONS = nn.modules.conv._ConvNd
 _GUESSED_TOKENS = 16

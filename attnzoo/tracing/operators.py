@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+from attnzoo import compat
+
 _META = torch.device("meta")
 
 
@@ -53,14 +53,14 @@ def to_meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
 
 
-class Interceptor(TorchDispatchMode):
+class Interceptor(compat.TorchDispatchMode):
     """Runs operators for an `Observer`, and keeps writes away from tensors that outlive the run."""
 
     def __init__(self, observer: Observer, own: Iterable[Tensor]) -> None:
         super().__init__()
         self.observer = observer
         self.made: list[weakref.ref[Tensor]] = []
-        self._writable = {tensor.untyped_storage()._cdata for tensor in own}
+        self._writable = {compat.storage_id(tensor) for tensor in own}
         self._known_results: dict[Any, Any] = {}
 
     @classmethod
@@ -71,7 +71,7 @@ class Interceptor(TorchDispatchMode):
         kwargs = kwargs or {}
         if not self.observer.knows(func) and _is_composite(func):
             with self:
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+                return compat.decompose(func, args, kwargs)
         on_meta = [tensor.is_meta for tensor in tensors_in((*args, *kwargs.values()))]
         output = self._on_meta(func, args, kwargs) if any(on_meta) else self._for_real(func, args, kwargs)
         self.made.extend(weakref.ref(tensor) for tensor in tensors_in([output]) if tensor.is_meta)
@@ -79,11 +79,11 @@ class Interceptor(TorchDispatchMode):
         return output
 
     def _for_real(self, func: Any, args: Any, kwargs: Any) -> Any:
-        inputs = {tensor.untyped_storage()._cdata for tensor in tensors_in(args)}
-        if _writes_first(func) and args[0].untyped_storage()._cdata not in self._writable:
+        inputs = {compat.storage_id(tensor) for tensor in tensors_in(args)}
+        if compat.writes_first_argument(func) and compat.storage_id(args[0]) not in self._writable:
             args = (args[0].clone(), *args[1:])
         output = func(*args, **kwargs)
-        self._writable |= {tensor.untyped_storage()._cdata for tensor in tensors_in([output])} - inputs
+        self._writable |= {compat.storage_id(tensor) for tensor in tensors_in([output])} - inputs
         return output
 
     def _on_meta(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -98,14 +98,14 @@ class Interceptor(TorchDispatchMode):
             return torch.empty_strided(known[0], known[1], dtype=known[2], device=_META)
         first = args[0] if args else None
         before = _signature([first])
-        if _writes_first(func) and not args[0].is_meta:
+        if compat.writes_first_argument(func) and not args[0].is_meta:
             raise NotImplementedError("The model writes meta values into a real tensor.")
         moved = [_moved(value, func) for value in args]
         output = func(*moved, **{name: _moved(value, func) for name, value in kwargs.items()})
         if output is first:
             if _signature([output]) == before:
                 self._known_results[key] = _FIRST_ARGUMENT
-        elif isinstance(output, Tensor) and not func._schema.is_mutable and output.is_meta:
+        elif isinstance(output, Tensor) and not compat.is_mutable(func) and output.is_meta:
             self._known_results[key] = (output.shape, output.stride(), output.dtype)
         return output
 
@@ -113,17 +113,7 @@ class Interceptor(TorchDispatchMode):
 _FIRST_ARGUMENT = object()
 
 
-@functools.cache
-def _is_composite(func: Any) -> bool:
-    # Not `func.has_kernel_for_dispatch_key`, which also counts the compiler's Python decompositions.
-    return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE)
-
-
-def _writes_first(func: Any) -> bool:
-    if not func._schema.is_mutable:
-        return False
-    first = func._schema.arguments[0]
-    return first.alias_info is not None and first.alias_info.is_write and str(first.type) == "Tensor"
+_is_composite = functools.cache(compat.is_composite)
 
 
 def _signature(values: Iterable[Any]) -> tuple[Any, ...]:

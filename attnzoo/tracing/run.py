@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from attnzoo import compat
 from attnzoo.tracing.inputs import Inputs
 from attnzoo.tracing.operators import Interceptor, Observer, to_meta
 from attnzoo.tracing.shadow import Shadow
@@ -78,7 +79,7 @@ def _attempt(model: nn.Module, inputs: Inputs, observer: Observer, real: bool) -
     def stand_in(tensor: Tensor) -> Tensor:
         if isinstance(tensor, nn.Parameter):
             twin = to_meta(tensor) if not real else copy_of(tensor, device) if tensor.is_meta else tensor.detach()
-            return Tensor._make_subclass(nn.Parameter, twin, False)
+            return compat.as_parameter(twin)
         if not tensor.is_meta:
             constants.append(tensor)
         if real:
@@ -89,7 +90,7 @@ def _attempt(model: nn.Module, inputs: Inputs, observer: Observer, real: bool) -
     def call(path: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         observer.enter(path)
         output = module.forward(*args, **kwargs)
-        for hook in module._forward_hooks.values():
+        for hook in compat.forward_hooks(module).values():
             if observer.runs_attention and getattr(hook, "part_of_model", False):
                 output = hook(module, args, output)
         return observer.leave(path, module, args, output)
@@ -102,7 +103,7 @@ def _attempt(model: nn.Module, inputs: Inputs, observer: Observer, real: bool) -
         observer.start(twins.tensors(), constants)
         try:
             # Below autograd, composite operators reach the interceptor whole.
-            with torch._C._AutoDispatchBelowAutograd(), interceptor:
+            with compat.below_autograd(), interceptor:
                 shadow.model(*twins.args, **twins.kwargs)
         except Exception as error:  # whatever the model's own code raises
             traceback.clear_frames(error.__traceback__)

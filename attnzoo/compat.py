@@ -1,0 +1,163 @@
+"""Every private name of torch that attnzoo uses, apart from a module's own tables of children and tensors.
+
+A torch release may drop any of them. Without one that the dispatcher needs, `COMPLETE` is False and
+every operation takes its reference form. The others raise when they are used.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils._device
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as _module
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
+_missing: list[str] = []
+
+
+def _find(path: str, root: object = torch) -> Any:
+    try:
+        return functools.reduce(getattr, path.split("."), root)
+    except AttributeError:
+        _missing.append(path)
+        return None
+
+
+_functorch_is_active = _find("_C._are_functorch_transforms_active")
+_dispatch_modes = _find("_C._len_torch_dispatch_stack")
+_function_modes = _find("_C._len_torch_function_stack")
+_function_mode_at = _find("_C._get_function_stack_at")
+_DeviceContext = _find("utils._device.DeviceContext")
+has_storage: Callable[[Tensor], bool] = _find("_C._has_storage")
+backward_pass_id: Callable[[], int] = _find("_C._current_graph_task_id")
+will_run_in_this_pass: Callable[[object], bool] = _find("_C._will_engine_execute_node")
+_find("compiler._is_exporting_flag")
+_find("autograd.forward_ad._current_level")
+_find("nn.Conv2d._conv_forward")
+for _kind in ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"):
+    _find(f"_global_{_kind}", _module)
+    _find(f"_{_kind}", nn.Identity())
+
+COMPLETE = not _missing
+
+
+def is_exporting() -> bool:
+    """Dynamo in torch 2.11 answers `torch.compiler.is_exporting()` with True for every compilation."""
+    return torch.compiler._is_exporting_flag
+
+
+def is_intercepted() -> bool:
+    """Whether anything watches or redefines operators: torch.func, forward-mode autograd or a mode."""
+    if _functorch_is_active() or forward_ad._current_level >= 0:
+        return True
+    if torch.compiler.is_compiling():
+        return False
+    modes = _function_modes()
+    # `torch.set_default_device` is a mode too, and keeps itself at the bottom of the stack.
+    return _dispatch_modes() > 0 or modes > 1 or (modes == 1 and type(_function_mode_at(0)) is not _DeviceContext)
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether calling `module` runs a hook, its own or a global one."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+    )
+
+
+def is_patched(layer: nn.Conv2d) -> bool:
+    """Whether a convolution's code was replaced, on the layer or on its class."""
+    own = layer.__dict__
+    return (
+        "forward" in own
+        or "_conv_forward" in own
+        or nn.Conv2d.forward is not _STOCK_FORWARD
+        or nn.Conv2d._conv_forward is not _STOCK_CONV_FORWARD
+    )
+
+
+def _stock(name: str) -> object:
+    """Torch's own method of Conv2d, or None if it was replaced before attnzoo was imported."""
+    method = getattr(nn.Conv2d, name, None)
+    return method if getattr(method, "__globals__", None) is vars(nn.modules.conv) else None
+
+
+_STOCK_FORWARD, _STOCK_CONV_FORWARD = _stock("forward"), _stock("_conv_forward")
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    """The module's own table of forward hooks."""
+    return module._forward_hooks
+
+
+def native_library() -> str:
+    """The file through which torch's OpenMP runtime, if it has one, can be reached."""
+    return torch._C.__file__
+
+
+def below_autograd() -> Any:
+    """A context in which composite operators reach a dispatch mode whole."""
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+def is_composite(operator: Any) -> bool:
+    """Not `has_kernel_for_dispatch_key`, which also counts the compiler's Python decompositions."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+
+
+def decompose(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a composite operator as the operators that it is made of."""
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def is_mutable(operator: Any) -> bool:
+    """Whether an operator writes to any of its arguments."""
+    return operator._schema.is_mutable
+
+
+def writes_first_argument(operator: Any) -> bool:
+    """Whether an operator works in place on one tensor."""
+    if not is_mutable(operator):
+        return False
+    first = operator._schema.arguments[0]
+    return first.alias_info is not None and first.alias_info.is_write and str(first.type) == "Tensor"
+
+
+def storage_id(tensor: Tensor) -> int:
+    """The same number for all views of one storage, even an empty one."""
+    return tensor.untyped_storage()._cdata
+
+
+def as_parameter(tensor: Tensor) -> Tensor:
+    """`tensor` as a frozen parameter, without the operator calls that `nn.Parameter` makes."""
+    return Tensor._make_subclass(nn.Parameter, tensor, False)
+
+
+def cpu_allocations(step: Callable[[], object]) -> list[int]:
+    """The bytes that `step` allocates and (negative) frees, in order."""
+    # The Kineto profiler would do, but writes its own log lines to standard error.
+    profiler = torch._C._profiler
+    torch.autograd._enable_profiler_legacy(
+        profiler.ProfilerConfig(
+            profiler.ProfilerState.CPU, False, True, False, False, False, profiler._ExperimentalConfig()
+        )
+    )
+    try:
+        step()
+    finally:
+        records = torch.autograd._disable_profiler_legacy()
+    return [event.cpu_memory_usage() for thread in records for event in thread if event.kind() == "memory_alloc"]
