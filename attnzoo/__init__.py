@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 # Names load on first use, so that the command line answers without waiting for torch.
 _EXPORTS = {
     "blocks": "BAM CA CBAM CSAM RCAM REMA RSAM SE Block Ghost BottleneckAM ECA SimAM PA ESA CCA Triplet EMA GC LKA",
+    "ops.selection": "backend",
     "registry": "create list_blocks register",
     "injection.inject": "SkippedSitesWarning inject",
     "injection.sites": "Site find_sites",
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from attnzoo.injection.sites import Site as Site
     from attnzoo.injection.sites import find_sites as find_sites
     from attnzoo.maps import attention_maps as attention_maps
+    from attnzoo.ops.selection import backend as backend
     from attnzoo.profiling.benchmark import benchmark as benchmark
     from attnzoo.profiling.cost import Profile as Profile
     from attnzoo.profiling.count import profile as profile

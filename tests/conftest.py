@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from PIL import Image
 
-from attnzoo.primitives import conv3, enlarged, layout, pointwise, routing, stencil
+import attnzoo
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -32,11 +32,10 @@ def seed():
 
 
 @pytest.fixture
-def kernels_everywhere(monkeypatch):
+def kernels_everywhere():
     """Small test maps take the paths that large ones do."""
-    monkeypatch.setattr(routing, "SMALLEST_MAP", 1)
-    for primitive in (conv3, enlarged, layout, pointwise, stencil):
-        monkeypatch.setattr(primitive, "_pays", lambda *_: True)
+    with attnzoo.backend("numba"):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """The attention blocks, one paper a file."""
 
+import attnzoo.backends  # noqa: F401 (registers the fast forms)
 from attnzoo.blocks.bam import BAM
 from attnzoo.blocks.base import Block
 from attnzoo.blocks.bottleneck_am import BottleneckAM

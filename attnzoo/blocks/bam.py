@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from attnzoo.blocks.base import Block, Device, gate_width
 from attnzoo.blocks.layers import MLP, Gate, conv, zero_if
-from attnzoo.primitives.gated import Gated
-from attnzoo.primitives.stencil import thin_conv
+from attnzoo.ops.convolution import convolve
+from attnzoo.ops.gating import CHANNELS, SPACE, gated, pool, scale, shared
 
 
 class BAM(Block):
@@ -37,7 +37,7 @@ class BAM(Block):
         self.spatial_gate = Gate(identity)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = Gated(self.check(x))
-        mean, peak = y.spatial_mean_and_channel_max()
-        channel, spatial = self.channel_gate(self.mlp(mean)), self.spatial_gate(thin_conv(self.conv, peak))
-        return y.times(channel).times(spatial).tensor()
+        y = shared(self.check(x))
+        mean, peak = pool(y, (SPACE,), maximum=CHANNELS)
+        y = gated(y, self.channel_gate(self.mlp(mean)))
+        return scale(y, self.spatial_gate(convolve(peak, self.conv)))

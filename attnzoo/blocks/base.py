@@ -82,13 +82,6 @@ def flag(name: str, value: Any) -> bool:
     return value
 
 
-def at_least(size: Any, floor: int) -> Any:
-    """max(size, floor), in a form that tracing and export keep for other sizes."""
-    if isinstance(size, int | torch.SymInt):
-        return torch.sym_max(size, floor)
-    return (size + floor + abs(size - floor)) // 2  # torch.jit.trace and torch.fx pass their own stand-ins
-
-
 def elastic_width(channels: int, R: float, minimum: int) -> int:
     """floor(channels · R), safe against float error.
 

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from attnzoo.blocks.base import Block, Device, gate_width, positive_int
 from attnzoo.blocks.layers import Gate, conv, normalize, zero_if
-from attnzoo.primitives.gated import SPACE
-from attnzoo.primitives.layout import broadcast_sum
-from attnzoo.primitives.pointwise import pointwise
+from attnzoo.ops.convolution import convolve
+from attnzoo.ops.gating import SPACE
+from attnzoo.ops.layout import broadcast_sum
 
 
 class BottleneckAM(Block):
@@ -47,6 +47,6 @@ class BottleneckAM(Block):
         channel = self.fc2(normalize(self.channel_norm, self.fc1(self.check(x).mean(SPACE))).relu())
         spatial = x
         for layer, norm in zip(self.convs, self.norms, strict=True):
-            spatial = normalize(norm, pointwise(layer, spatial)).relu()
+            spatial = normalize(norm, convolve(spatial, layer)).relu()
         y = x * (1 + self.gate(broadcast_sum(x, channel[:, :, None, None], self.to_map(spatial))))
         return y / 2 if self.identity else y

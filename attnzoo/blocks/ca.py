@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from attnzoo.blocks.base import Block, Device, elastic_width
 from attnzoo.blocks.layers import Gate, conv, normalize, zero_if
-from attnzoo.primitives.gated import Gated
-from attnzoo.primitives.pointwise import pointwise
+from attnzoo.ops.convolution import convolve
+from attnzoo.ops.gating import COLUMNS, ROWS, gated, pool, scale, shared
 
 
 class CA(Block):
@@ -37,9 +37,9 @@ class CA(Block):
         self.column_gate = Gate(identity)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = Gated(self.check(x))
-        rows, columns = y.row_and_column_means()
-        strips = self.act(normalize(self.norm, pointwise(self.reduce, torch.cat([rows, columns.transpose(2, 3)], 2))))
-        rows, columns = strips.split([x.shape[2], x.shape[3]], 2)
-        y = y.times(self.row_gate(pointwise(self.to_rows, rows)))
-        return y.times(self.column_gate(pointwise(self.to_columns, columns.transpose(2, 3)))).tensor()
+        y = shared(self.check(x))
+        rows, columns = pool(y, (COLUMNS, ROWS))
+        strips = convolve(torch.cat([rows, columns.transpose(2, 3)], 2), self.reduce)
+        rows, columns = self.act(normalize(self.norm, strips)).split([x.shape[2], x.shape[3]], 2)
+        y = gated(y, self.row_gate(convolve(rows, self.to_rows)))
+        return scale(y, self.column_gate(convolve(columns.transpose(2, 3), self.to_columns)))

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from attnzoo.blocks.base import Block, Device, gate_width
 from attnzoo.blocks.layers import MLP, Gate, conv, normalize, zero_if
-from attnzoo.primitives.gated import CHANNELS, SPACE, Gated
-from attnzoo.primitives.stencil import thin_conv
+from attnzoo.ops.convolution import convolve
+from attnzoo.ops.gating import CHANNELS, SPACE, gated, mean_and_max, scale, shared
 
 
 class CBAM(Block):
@@ -35,9 +35,8 @@ class CBAM(Block):
         self.spatial_gate = Gate(identity)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = Gated(self.check(x))
-        mean, peak = y.mean_and_max(SPACE)
-        y = y.times(self.channel_gate(self.mlp(mean) + self.mlp(peak)))
-        mean, peak = y.mean_and_max(CHANNELS)
-        y = y.times(self.spatial_gate(normalize(self.norm, thin_conv(self.conv, torch.cat([peak, mean], 1)))))
-        return y.tensor()
+        y = shared(self.check(x))
+        mean, peak = mean_and_max(y, SPACE)
+        y = gated(y, self.channel_gate(self.mlp(mean) + self.mlp(peak)))
+        mean, peak = mean_and_max(y, CHANNELS)
+        return scale(y, self.spatial_gate(normalize(self.norm, convolve(torch.cat([peak, mean], 1), self.conv))))

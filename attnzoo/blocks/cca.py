@@ -5,8 +5,8 @@ from torch import Tensor
 
 from attnzoo.blocks.base import Block, Device, gate_width
 from attnzoo.blocks.layers import MLP, Gate
-from attnzoo.primitives.gated import SPACE, Gated
-from attnzoo.primitives.moments import squared_deviations
+from attnzoo.ops.gating import SPACE, scale
+from attnzoo.ops.moments import squared_deviations
 
 
 class CCA(Block):
@@ -32,4 +32,4 @@ class CCA(Block):
         mean, squares = squared_deviations(self.check(x))
         # The root has no derivative at zero, where a constant channel would put it.
         deviation = squares.mean(SPACE, keepdim=True).clamp(min=1e-30).sqrt()
-        return Gated(x).times(self.channel_gate(self.mlp((mean + deviation).to(x.dtype)))).tensor()
+        return scale(x, self.channel_gate(self.mlp((mean + deviation).to(x.dtype))))

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from attnzoo.blocks.base import Block, Device, flag, gate_width
 from attnzoo.blocks.layers import MLP, Gate, conv, zero_if
-from attnzoo.primitives.gated import CHANNELS, SPACE, Gated
-from attnzoo.primitives.stencil import thin_conv
+from attnzoo.ops.convolution import convolve
+from attnzoo.ops.gating import CHANNELS, SPACE, gated, mean, mean_and_max, scale, shared
 
 
 class CSAM(Block):
@@ -41,8 +41,7 @@ class CSAM(Block):
         self.spatial_gate = Gate(identity)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = Gated(self.check(x))
+        y = shared(self.check(x))
         if self.mlp is not None:
-            y = y.times(self.channel_gate(self.mlp(y.mean(SPACE))))
-        y = y.times(self.spatial_gate(thin_conv(self.conv, torch.cat(y.mean_and_max(CHANNELS), 1))))
-        return y.tensor()
+            y = gated(y, self.channel_gate(self.mlp(mean(y, SPACE))))
+        return scale(y, self.spatial_gate(convolve(torch.cat(mean_and_max(y, CHANNELS), 1), self.conv)))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from attnzoo.blocks.base import Block, Device, positive_int
 from attnzoo.blocks.layers import Gate, zero_if
-from attnzoo.primitives.gated import SPACE, Gated
+from attnzoo.ops.gating import SPACE, mean, scale, shared
 
 
 class ECA(Block):
@@ -37,6 +37,6 @@ class ECA(Block):
         self.channel_gate = Gate(identity)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = Gated(self.check(x))
-        mean = y.mean(SPACE)
-        return y.times(self.channel_gate(self.conv(mean.view(-1, 1, self.channels)).view_as(mean))).tensor()
+        y = shared(self.check(x))
+        means = mean(y, SPACE)
+        return scale(y, self.channel_gate(self.conv(means.view(-1, 1, self.channels)).view_as(means)))

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from attnzoo.blocks.base import Block, Device, positive_int
 from attnzoo.blocks.layers import Gate, conv, zero_if
-from attnzoo.primitives.gated import SPACE, Gated
-from attnzoo.primitives.layout import laid_out_like
-from attnzoo.primitives.stencil import thin_conv
+from attnzoo.ops.convolution import convolve
+from attnzoo.ops.gating import COLUMNS, ROWS, SPACE, gated, pool, scale, shared
+from attnzoo.ops.layout import laid_out_like
 
 
 class EMA(Block):
@@ -44,17 +44,19 @@ class EMA(Block):
     def forward(self, x: Tensor) -> Tensor:
         samples, height, width = self.check(x).shape[0], x.shape[2], x.shape[3]
         grouped = x.reshape(-1, self.width, height, width).contiguous()
-        y = Gated(grouped)
-        rows, columns = y.row_and_column_means()
-        strips = thin_conv(self.conv1, torch.cat([rows.transpose(2, 3), columns], 3)).sigmoid()
+        y = shared(grouped)
+        rows, columns = pool(y, (COLUMNS, ROWS))
+        strips = convolve(torch.cat([rows.transpose(2, 3), columns], 3), self.conv1).sigmoid()
         rows, columns = strips.split([height, width], 3)
-        y = y.times(rows.transpose(2, 3)).times(columns)
+        narrow = scale(gated(y, rows.transpose(2, 3)), columns)
         # Not the layer's forward, which refuses a lone pixel.
-        narrow = torch.group_norm(y.tensor(), self.width, self.norm.weight, self.norm.bias, self.norm.eps)
-        wide = thin_conv(self.conv3, grouped)
+        narrow = torch.group_norm(narrow, self.width, self.norm.weight, self.norm.bias, self.norm.eps)
+        wide = convolve(grouped, self.conv3)
         logits = _weighted_by(narrow, wide) + _weighted_by(wide, narrow)
         gate = self.gate(logits.view(samples, self.groups, height, width))
-        return laid_out_like(x, (grouped * gate.view(-1, 1, height, width)).view_as(x))
+        view = scale(y, gate.view(-1, 1, height, width)).view_as(x)
+        result = laid_out_like(x, view)
+        return view.clone() if result is view else result  # after a checkpoint, a host could not add to a view
 
 
 def _weighted_by(source: Tensor, features: Tensor) -> Tensor:

@@ -6,11 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import Block, Device, at_least, gate_width
+from attnzoo.blocks.base import Block, Device, gate_width
 from attnzoo.blocks.layers import Gate, conv, zero_if
-from attnzoo.primitives.pointwise import pointwise
-from attnzoo.primitives.resampling import resize
-from attnzoo.primitives.routing import may_rewrite
+from attnzoo.ops.convolution import convolve
+from attnzoo.ops.resampling import pad_to, resize
 
 
 class ESA(Block):
@@ -41,14 +40,8 @@ class ESA(Block):
         self.gate = Gate(identity)
 
     def forward(self, x: Tensor) -> Tensor:
-        reduced = pointwise(self.reduce, self.check(x))
-        coarse = F.max_pool2d(self.strided(_at_least_15(reduced)), 7, stride=3)
+        reduced = convolve(self.check(x), self.reduce)
+        coarse = F.max_pool2d(self.strided(pad_to(reduced, 15)), 7, stride=3)
         coarse = self.coarse[2](self.coarse[1](self.coarse[0](coarse).relu()).relu())
-        features = pointwise(self.fine, reduced) + resize(coarse, x.shape[2:])
-        return x * self.gate(pointwise(self.restore, features))
-
-
-def _at_least_15(x: Tensor) -> Tensor:
-    if may_rewrite(x) and min(x.shape[2], x.shape[3]) >= 15:
-        return x
-    return F.pad(x, (0, at_least(15 - x.shape[3], 0), 0, at_least(15 - x.shape[2], 0)))
+        features = convolve(reduced, self.fine) + resize(coarse, x.shape[2:])
+        return x * self.gate(convolve(features, self.restore))

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from attnzoo.blocks.base import Block, Device, flag, positive_int
 from attnzoo.blocks.layers import Blend, conv, normalize
-from attnzoo.primitives.pointwise import pointwise
-from attnzoo.primitives.stencil import thin_conv
+from attnzoo.ops.convolution import convolve
 
 
 class Ghost(Block):
@@ -57,10 +56,10 @@ class Ghost(Block):
         self.blend = Blend(**factory) if identity else None
 
     def forward(self, x: Tensor) -> Tensor:
-        pieces = [self._finish(0, pointwise(self.primary, self.check(x)))]
+        pieces = [self._finish(0, convolve(self.check(x), self.primary))]
         for index, layer in enumerate(self.cheap, 1):
             source = pieces[0] if self.widths[index] == self.widths[0] else pieces[0][:, : self.widths[index]]
-            pieces.append(self._finish(index, thin_conv(layer, source)))
+            pieces.append(self._finish(index, convolve(source, layer)))
         y = torch.cat(pieces, 1)
         return y if self.blend is None else self.blend(x, y)
 

@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from attnzoo.blocks.base import Block, Device
 from attnzoo.blocks.layers import Reported, conv, zero_if
-from attnzoo.primitives.pointwise import pointwise
-from attnzoo.primitives.stencil import thin_conv
+from attnzoo.ops.convolution import convolve, convolve_dilated
 
 
 class LKA(Block):
@@ -29,13 +28,5 @@ class LKA(Block):
             nn.init.ones_(self.mix.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * self.attention(pointwise(self.mix, _dilated(self.far, thin_conv(self.near, self.check(x)))))
-
-
-def _dilated(layer: nn.Module, x: Tensor) -> Tensor:
-    # In half precision, torch's CPU library gets this layer's weight gradient wrong, or crashes.
-    if isinstance(x, Tensor) and x.is_cpu and x.dtype.itemsize == 2 and torch.is_grad_enabled():
-        weights = {name: weight.float() for name, weight in layer.named_parameters()}
-        with torch.autocast("cpu", enabled=False):
-            return torch.func.functional_call(layer, weights, x.float()).to(x.dtype)
-    return layer(x)
+        wide = convolve_dilated(convolve(self.check(x), self.near), self.far)
+        return x * self.attention(convolve(wide, self.mix))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from attnzoo.blocks.base import Block, Device
 from attnzoo.blocks.layers import Gate, conv, zero_if
-from attnzoo.primitives.pointwise import pointwise
+from attnzoo.ops.convolution import convolve
 
 
 class PA(Block):
@@ -22,4 +22,4 @@ class PA(Block):
         self.gate = Gate(identity)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * self.gate(pointwise(self.conv, self.check(x)))
+        return x * self.gate(convolve(self.check(x), self.conv))

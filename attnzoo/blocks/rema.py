@@ -3,19 +3,16 @@
 from typing import Any, Literal, get_args
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from attnzoo.blocks.base import Block, Device, elastic_width, positive_int
 from attnzoo.blocks.layers import MLP, Gate, conv, zero_if
 from attnzoo.messages import unknown
-from attnzoo.primitives.conv3 import conv3
-from attnzoo.primitives.enlarged import convolve_enlarged
-from attnzoo.primitives.gated import CHANNELS, SPACE, Gated, gated_sum
-from attnzoo.primitives.layout import for_convolutions, laid_out_like
-from attnzoo.primitives.resampling import mean_of_resized, resize, shrink
-from attnzoo.primitives.routing import is_stock, may_rewrite
-from attnzoo.primitives.stencil import thin_conv
+from attnzoo.ops.convolution import convolve
+from attnzoo.ops.enlarged import convolve_enlarged
+from attnzoo.ops.gating import CHANNELS, gated_sum, mean_and_max, scale, shared
+from attnzoo.ops.layout import for_convolutions, laid_out_like
+from attnzoo.ops.resampling import mean_of_difference, repeat_nearest, shrink
 
 _PAPER = "REMA: A Rich Elastic Mixed Attention Module for Single Image Super-Resolution, 2024"
 
@@ -31,11 +28,8 @@ class _Path(nn.Module):
         self.mix = conv(2, 1, 1, **factory)
         self.gate = Gate(identity=False)
 
-    def features(self, x: Tensor) -> Gated:
-        return Gated(conv3(self.conv, x, relu=True))
-
     def attention(self, statistics: Tensor) -> Tensor:
-        return self.gate(thin_conv(self.mix, statistics))
+        return self.gate(convolve(statistics, self.mix))
 
 
 class RSAM(Block):
@@ -69,17 +63,16 @@ class RSAM(Block):
 
     def forward(self, x: Tensor) -> Tensor:
         y = for_convolutions(self.check(x))
-        main = self.main.features(y)
-        main_map = self.main.attention(torch.cat(main.mean_and_max(CHANNELS), 1))
+        main = shared(convolve(y, self.main.conv, relu=True))
+        main_map = self.main.attention(torch.cat(mean_and_max(main, CHANNELS), 1))
 
-        up, mean, peak = convolve_enlarged(y, self.up.conv, self.scale)
-        up_map = self.up.attention(torch.cat([mean, peak], 1))
+        up, statistics = convolve_enlarged(y, self.up.conv, self.scale)
+        up_map = self.up.attention(statistics)
 
-        down = self.down.features(shrink(y, self.scale))
-        statistics = torch.cat(down.mean_and_max(CHANNELS), 1)
-        down_map = self.down.attention(F.interpolate(statistics, size=x.shape[2:], mode="nearest"))
+        down = shared(convolve(shrink(y, self.scale), self.down.conv, relu=True))
+        down_map = self.down.attention(repeat_nearest(torch.cat(mean_and_max(down, CHANNELS), 1), x.shape[2:]))
 
-        y = self.restore(gated_sum([(main, main_map), (Gated(up), up_map), (down, down_map)]))
+        y = convolve(gated_sum((main, up, down), (main_map, up_map, down_map)), self.restore)
         return x + y if self.adds_input else laid_out_like(x, y)
 
     def extra_repr(self) -> str:
@@ -115,13 +108,8 @@ class RCAM(Block):
 
     def forward(self, x: Tensor) -> Tensor:
         y = for_convolutions(self.check(x))
-        main, sub = self.main(y), self.sub(shrink(y, 2))
-        if may_rewrite(x) and is_stock(self.restore):
-            # The spatial mean commutes with the resize and the 1 × 1 convolution.
-            lost = self.restore(main.mean(SPACE, keepdim=True) - mean_of_resized(sub, x.shape[2:]))
-        else:
-            lost = self.restore(main - resize(sub, x.shape[2:])).mean(SPACE, keepdim=True)
-        return laid_out_like(x, Gated(y).times(self.channel_gate(self.mlp(lost))).tensor())
+        lost = mean_of_difference(self.main(y), self.sub(shrink(y, 2)), self.restore)
+        return laid_out_like(x, scale(y, self.channel_gate(self.mlp(lost))))
 
 
 class REMA(Block):
@@ -177,5 +165,5 @@ class _Stack(nn.Sequential):
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in self:
-            x = conv3(layer, x, relu=True)
+            x = convolve(x, layer, relu=True)
         return x

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from attnzoo.blocks.base import Block, Device, gate_width
 from attnzoo.blocks.layers import MLP, Gate
-from attnzoo.primitives.gated import SPACE, Gated
+from attnzoo.ops.gating import SPACE, mean, scale, shared
 
 
 class SE(Block):
@@ -28,5 +28,5 @@ class SE(Block):
         self.channel_gate = Gate(identity)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = Gated(self.check(x))
-        return y.times(self.channel_gate(self.mlp(y.mean(SPACE)))).tensor()
+        y = shared(self.check(x))
+        return scale(y, self.channel_gate(self.mlp(mean(y, SPACE))))

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from attnzoo.blocks.base import Block, Device, at_least, positive_number
+from attnzoo.blocks.base import Block, Device, positive_number
 from attnzoo.blocks.layers import Blend, Gate
-from attnzoo.primitives.gated import SPACE
-from attnzoo.primitives.moments import squared_deviations
+from attnzoo.ops.gating import SPACE
+from attnzoo.ops.moments import squared_deviations
+from attnzoo.ops.resampling import at_least
 
 
 class SimAM(Block):

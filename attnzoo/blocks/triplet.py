@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from attnzoo.blocks.base import Block, Device
 from attnzoo.blocks.layers import Gate, conv, normalize, zero_if
-from attnzoo.primitives.gated import Gated
-from attnzoo.primitives.stencil import thin_conv
+from attnzoo.ops.convolution import convolve
+from attnzoo.ops.gating import mean_and_max, shared
 
 
 class _PlaneGate(nn.Module):
@@ -21,10 +21,9 @@ class _PlaneGate(nn.Module):
         self.norm = zero_if(identity, nn.BatchNorm2d(1, **factory))
         self.gate = Gate(identity)
 
-    def forward(self, y: Gated) -> Tensor:
-        mean, peak = y.mean_and_max((self.axis,))
+    def forward(self, mean: Tensor, peak: Tensor) -> Tensor:
         planes = torch.cat([peak.transpose(1, self.axis), mean.transpose(1, self.axis)], 1)
-        return self.gate(normalize(self.norm, thin_conv(self.conv, planes)).transpose(1, self.axis))
+        return self.gate(normalize(self.norm, convolve(planes, self.conv)).transpose(1, self.axis))
 
 
 class Triplet(Block):
@@ -41,5 +40,6 @@ class Triplet(Block):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        y = Gated(self.check(x))
-        return x * ((self.channel_width(y) + self.height_channel(y) + self.spatial(y)) / 3)
+        y, planes = shared(self.check(x)), (self.channel_width, self.height_channel, self.spatial)
+        first, second, third = (plane(*mean_and_max(y, (plane.axis,))) for plane in planes)
+        return x * ((first + second + third) / 3)

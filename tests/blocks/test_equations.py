@@ -65,16 +65,13 @@ def assert_literal(name, options, shape, memory_format):
             torch.testing.assert_close(ours, theirs, rtol=1e-9, atol=1e-9)
 
 
-@pytest.mark.parametrize("path", ["kernels", "default", "plain"])
+@pytest.mark.parametrize("backend", ["numba", "auto", "reference"])
 @pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
-def test_output_and_gradients_match_the_equations(name, options, path, request, monkeypatch):
-    if path == "kernels":
-        request.getfixturevalue("kernels_everywhere")
-    if path == "plain":
-        monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)
-    for shape in SHAPES:
-        for memory_format in FORMATS:
-            assert_literal(name, options, shape, memory_format)
+def test_output_and_gradients_match_the_equations(name, options, backend):
+    with attnzoo.backend(backend):
+        for shape in SHAPES:
+            for memory_format in FORMATS:
+                assert_literal(name, options, shape, memory_format)
 
 
 @pytest.mark.parametrize("memory_format", FORMATS)

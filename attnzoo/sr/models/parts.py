@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from attnzoo import registry
 from attnzoo.blocks.layers import conv
-from attnzoo.primitives.conv3 import conv3
+from attnzoo.ops.convolution import convolve
 from attnzoo.registry import BlockSpec
 
 SCALES = (2, 3, 4, 8)
@@ -53,7 +53,7 @@ class ResidualBlock(nn.Module):
         self.attention = attention
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.attention(conv3(self.conv2, conv3(self.conv1, x, relu=True)))
+        return x + self.attention(convolve(convolve(x, self.conv1, relu=True), self.conv2))
 
 
 def centred(image: Tensor) -> Tensor:

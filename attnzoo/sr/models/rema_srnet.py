@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from attnzoo.blocks.base import flag, positive_int
 from attnzoo.blocks.layers import conv
-from attnzoo.primitives.conv3 import conv3
-from attnzoo.primitives.resampling import resize
+from attnzoo.ops.convolution import convolve
+from attnzoo.ops.resampling import resize
 from attnzoo.sr.models.parts import Attention, Network, ResidualBlock, centred, stage_factors
 
 
@@ -38,7 +38,7 @@ class RemaSRNet(Network):
 
     def forward(self, image: Tensor) -> Tensor:
         x = self.head(centred(image))
-        x = self.stages(x + conv3(self.merge, self.body(x)))
+        x = self.stages(x + convolve(self.body(x), self.merge))
         return resize(image, x.shape[2:]) + self.to_rgb(_conv_leaky(self.refine, x))
 
 
@@ -56,4 +56,4 @@ class _Stage(nn.Module):
 
 
 def _conv_leaky(layer: nn.Module, x: Tensor) -> Tensor:
-    return F.leaky_relu(conv3(layer, x), 0.2, inplace=True)
+    return F.leaky_relu(convolve(x, layer), 0.2, inplace=True)

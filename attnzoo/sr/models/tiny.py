@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from attnzoo.blocks.base import positive_int
 from attnzoo.blocks.layers import conv
-from attnzoo.primitives.resampling import resize
+from attnzoo.ops.resampling import resize
 from attnzoo.sr.models.parts import Attention, Network, ResidualBlock, centred, to_subpixels
 
 

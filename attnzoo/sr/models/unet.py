@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from attnzoo.blocks.base import positive_int
 from attnzoo.blocks.layers import conv
-from attnzoo.primitives.conv3 import conv3
-from attnzoo.primitives.resampling import resize
+from attnzoo.ops.convolution import convolve
+from attnzoo.ops.resampling import resize
 from attnzoo.sr.models.parts import Attention, Network, centred, to_subpixels
 
 
@@ -46,4 +46,4 @@ class _TwoConvs(nn.Module):
         self.conv2 = conv(out_channels, out_channels, 3)
 
     def forward(self, x: Tensor) -> Tensor:
-        return conv3(self.conv2, conv3(self.conv1, x, relu=True), relu=True)
+        return convolve(convolve(x, self.conv1, relu=True), self.conv2, relu=True)

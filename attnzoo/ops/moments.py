@@ -3,7 +3,13 @@
 import torch
 from torch import Tensor
 
-from attnzoo.primitives.routing import may_rewrite
+from attnzoo.ops.dispatch import operation
+
+
+@operation()
+def squared_difference(x: Tensor, other: Tensor) -> Tensor:
+    """(x − other)²."""
+    return (x - other).square()
 
 
 def squared_deviations(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -13,5 +19,4 @@ def squared_deviations(x: Tensor) -> tuple[Tensor, Tensor]:
     """
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     mean = x.mean((2, 3), keepdim=True)
-    deviations = x - mean
-    return mean, deviations.square() if torch.is_grad_enabled() or not may_rewrite(x) else deviations.square_()
+    return mean, squared_difference(x, mean)

@@ -1,0 +1,5 @@
+"""Faster forms of the operations. Importing this package registers them, and imports no compiler."""
+
+from attnzoo.backends import rewrites
+
+__all__ = ["rewrites"]

@@ -1,0 +1,79 @@
+"""Equivalent forms in plain torch operators, for any device."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from attnzoo.ops import layout, moments, resampling
+from attnzoo.ops.convolution import keeps_size
+from attnzoo.ops.dispatch import REWRITES, Form, Op
+from attnzoo.ops.gating import SPACE, mean
+
+
+def _rewrite(op: Op[..., Any], **conditions: Any) -> Any:
+    return lambda run: op.register(Form(REWRITES, run.__name__.lstrip("_"), run, compiles=True, **conditions))
+
+
+def _outweighs_weights(x: Tensor) -> bool:
+    """With few pixels, reordering the weights to match would cost more."""
+    return x.shape[0] * x.shape[2] * x.shape[3] >= x.shape[1] // 16
+
+
+@_rewrite(layout.for_convolutions, devices={"cpu"}, worthwhile=_outweighs_weights)
+def _channels_last(x: Tensor) -> Tensor:
+    """The CPU library would reorder any other format at every layer."""
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+@_rewrite(layout.broadcast_sum, takes=lambda like, a, b: like.stride(1) == 1, smallest=1 << 15)
+def _sum_channels_last(like: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Torch would make the sum contiguous, and slow its product with a channels-last map."""
+    return (a.permute(0, 2, 3, 1).contiguous() + b.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+@_rewrite(moments.squared_difference, takes=lambda *_: not torch.is_grad_enabled(), smallest=1 << 17)
+def _square_in_place(x: Tensor, other: Tensor) -> Tensor:
+    return (x - other).square_()
+
+
+@_rewrite(resampling.pad_to, takes=lambda x, side: min(x.shape[2], x.shape[3]) >= side)
+def _no_padding(x: Tensor, side: int) -> Tensor:
+    return x
+
+
+def _is_halved(fine: Tensor, coarse: Tensor, layer: nn.Conv2d) -> bool:
+    halved = coarse.shape[2] == (fine.shape[2] + 1) // 2 and coarse.shape[3] == (fine.shape[3] + 1) // 2
+    return halved and keeps_size(layer, 1) and layer.groups == 1
+
+
+@_rewrite(resampling.mean_of_difference, takes=_is_halved)
+def _mean_first(fine: Tensor, coarse: Tensor, layer: nn.Conv2d) -> Tensor:
+    """The spatial mean commutes with the resize and with a 1 × 1 convolution."""
+    height, width = fine.shape[2:]
+    if height % 2 or width % 2:
+        weigh = _pixel_weights if torch.compiler.is_compiling() or not fine.is_cpu else _cached_pixel_weights
+        coarse = coarse * weigh(height, width, coarse.dtype, coarse.device)
+    difference = (mean(fine, SPACE) - mean(coarse, SPACE)).flatten(1)
+    return F.linear(difference, layer.weight.flatten(1), layer.bias)[:, :, None, None]
+
+
+def _pixel_weights(height: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """How much each pixel of a halved map counts in the mean of its enlargement; 1 on average."""
+    exact = torch.promote_types(dtype, torch.float32)
+    return (_axis_weights(height, exact, device)[:, None] * _axis_weights(width, exact, device)).to(dtype)
+
+
+_cached_pixel_weights = functools.lru_cache(maxsize=32)(torch.inference_mode(False)(_pixel_weights))
+
+
+def _axis_weights(new: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    old = (new + 1) // 2
+    pixel = torch.arange(old, device=device, dtype=dtype)[:, None]
+    # When enlarging by at most two, a pixel reaches no more than these six outputs.
+    output = ((pixel - 0.5) * (new / old) - 0.5).floor() + torch.arange(6, device=device)
+    source = ((output + 0.5) * (old / new) - 0.5).clamp(0, old - 1)
+    weights = (1 - (source - pixel).abs()).clamp(min=0) * ((output >= 0) & (output < new))
+    return weights.sum(1) * (old / new)

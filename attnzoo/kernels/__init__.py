@@ -1,1 +1,0 @@
-"""CPU kernels, compiled by numba on first use. Only `attnzoo.primitives` calls them."""

@@ -1,0 +1,83 @@
+"""Pool a map, and multiply it by gates that broadcast against it."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from attnzoo.ops.dispatch import Deferred, Map, operation
+from attnzoo.ops.resampling import resize
+
+Axes = tuple[int, ...]
+
+CHANNELS, SPACE, ROWS, COLUMNS = (1,), (2, 3), (2,), (3,)
+
+
+def base_of(x: Map) -> Tensor:
+    """The tensor that holds a map's values, before any gate."""
+    return x.base if isinstance(x, Deferred) else x
+
+
+def _broadcasts(x: Map, gate: Tensor) -> bool:
+    """Whether `gate` has the map's rank and samples, and no axis that would enlarge it."""
+    shape = base_of(x).shape
+    if not isinstance(gate, Tensor) or gate.ndim != len(shape) or gate.shape[0] != shape[0]:
+        return False
+    return all([size == 1 or size == full for size, full in zip(gate.shape, shape, strict=True)])  # noqa: C419
+
+
+def _keeps_samples(x: Map, means: Sequence[Axes], maximum: Axes | None = None) -> bool:
+    rank = base_of(x).ndim
+    return all(axes and min(axes) > 0 and max(axes) < rank for axes in (*means, maximum or CHANNELS))
+
+
+def _are_summable(maps: tuple[Map, ...], gates: tuple[Tensor, ...]) -> bool:
+    first = base_of(maps[0])
+    return len(maps) == len(gates) and all(
+        (base_of(x).ndim, base_of(x).shape[:2]) == (4, first.shape[:2]) and _broadcasts(first, gate)
+        for x, gate in zip(maps, gates, strict=True)
+    )
+
+
+@operation()
+def shared(x: Tensor) -> Map:
+    """`x`, for several of the operations here to read. A back end may then sum their gradients in one pass."""
+    return x
+
+
+@operation(_broadcasts)
+def gated(x: Map, gate: Tensor) -> Map:
+    """`x * gate`, for the operations here to read. A back end need not store it."""
+    return x * gate
+
+
+@operation(_broadcasts)
+def scale(x: Map, gate: Tensor) -> Tensor:
+    """`x * gate`."""
+    return x * gate
+
+
+@operation(_keeps_samples)
+def pool(x: Map, means: Sequence[Axes], maximum: Axes | None = None) -> list[Tensor]:
+    """The mean over each set of axes, then the maximum over one more. The axes stay, with length 1."""
+    statistics = [x.mean(axes, keepdim=True) for axes in means]
+    return statistics if maximum is None else [*statistics, x.amax(maximum, keepdim=True)]
+
+
+def mean(x: Map, axes: Axes) -> Tensor:
+    """The mean over `axes`."""
+    return pool(x, (axes,))[0]
+
+
+def mean_and_max(x: Map, axes: Axes) -> list[Tensor]:
+    """The mean and the maximum over `axes`."""
+    return pool(x, (axes,), axes)
+
+
+@operation(_are_summable)
+def gated_sum(maps: tuple[Map, ...], gates: tuple[Tensor, ...]) -> Tensor:
+    """Σ gate · map, where the last map is first resized to the size of the others."""
+    *others, last = maps
+    total = gates[-1] * resize(last, others[0].shape[2:])
+    for x, gate in zip(others, gates[:-1], strict=True):
+        total = x * gate + total
+    return total
