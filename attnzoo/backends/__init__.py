@@ -1,5 +1,5 @@
 """Faster forms of the operations. Importing this package registers them, and imports no compiler."""
 
-from attnzoo.backends import rewrites
+from attnzoo.backends import numba, rewrites
 
-__all__ = ["rewrites"]
+__all__ = ["numba", "rewrites"]

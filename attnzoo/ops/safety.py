@@ -41,7 +41,7 @@ def are_readable(values: Iterable[object], device: torch.device) -> bool:
 def _is_readable(tensor: Tensor, device: torch.device) -> bool:
     if type(tensor) not in _PLAIN_TYPES or tensor.device != device or tensor.layout is not torch.strided:
         return False
-    if tensor.is_nested or tensor.is_meta or not tensor.is_floating_point() or tensor.numel() == 0:
+    if tensor.is_nested or tensor.is_meta or tensor.is_complex() or tensor.is_quantized or tensor.numel() == 0:
         return False
     return torch.compiler.is_compiling() or (compat.has_storage(tensor) and not tensor.is_neg() and _is_backed(tensor))
 

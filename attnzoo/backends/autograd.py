@@ -1,0 +1,44 @@
+"""The way back from a kernel to autograd's own formulas."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from attnzoo.ops.safety import are_readable, may_rewrite
+
+Gradients = tuple[Tensor | None, ...]
+Signature = list[tuple[torch.Size, torch.dtype] | None]
+
+
+def is_training(*tensors: Tensor | None) -> bool:
+    """Whether autograd records a call on `tensors`."""
+    return torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors])  # noqa: C419
+
+
+def signature(tensors: Sequence[Tensor | None]) -> Signature:
+    """What a backward kernel assumes about the tensors that were saved for it."""
+    return [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors]
+
+
+def suits_kernels(saved: Sequence[Tensor | None], expected: Signature, grads: Sequence[Tensor]) -> bool:
+    """False in a backward pass that is itself differentiated or vectorised.
+
+    Saved tensors are checked again, since hooks and sharding can replace or free them after the forward pass.
+    """
+    if torch.is_grad_enabled() or not may_rewrite(grads[0]):
+        return False
+    return are_readable((saved, grads), grads[0].device) and signature(saved) == expected
+
+
+def plain_backward(
+    plain: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor | None], grads: Sequence[Tensor]
+) -> Gradients:
+    """One gradient for each of `inputs`, from autograd on `plain(*inputs)`."""
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases cut the paths between inputs: a gate is itself computed from the map it scales.
+        inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        wanted = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
+        found = iter(torch.autograd.grad(plain(*inputs), wanted, grads, create_graph=differentiable, allow_unused=True))
+    return tuple(next(found) if tensor is not None and tensor.requires_grad else None for tensor in inputs)

@@ -1,0 +1,348 @@
+"""A 16-lane vector type for numba.
+
+Explicit vectors keep accumulators in registers and handle ragged ends with masks, which LLVM's
+auto-vectoriser does not do on loops as short as a pixel's channels. LLVM maps them to any CPU.
+Inside a kernel, vectors take `+`, `-`, `*`, `<`, `>` and `==`, with each other or with scalars.
+A pointer to uint16 stands for bfloat16, which is widened to float32 as it is loaded.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba import extending
+from numba.core import cgutils, types
+from numba.core.registry import cpu_target
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+LANES = 16
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+HAS_PAIR_PRODUCTS = HAS_AVX512 and "+avx512bf16" in cpu_target.target_context.codegen().magic_tuple()[2]
+"""Whether one instruction multiplies pairs of bfloat16 values and adds both products."""
+
+# Untyped, since an intrinsic's first parameter is numba's and callers leave it out.
+intrinsic: Any = extending.intrinsic
+
+_INT16, _INT32 = ir.IntType(16), ir.IntType(32)
+_WORDS = ir.VectorType(_INT32, LANES)
+_LANE_NUMBERS = _WORDS(list(range(LANES)))
+
+
+class Vector(types.Type):
+    def __init__(self, element: types.Type) -> None:
+        self.element = element
+        super().__init__(f"Vector({element})")
+
+
+MASK = Vector(types.boolean)
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        lane = manager.lookup(vector.element).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(lane, LANES))
+
+
+def repeat(builder: Any, scalar: Any) -> Any:
+    """For IR builders: `scalar` in every lane."""
+    undefined = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
+    first = builder.insert_element(undefined, scalar, _INT32(0))
+    return builder.shuffle_vector(first, undefined, ir.Constant(_LANE_NUMBERS.type, None))
+
+
+def _as_vectors(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
+    element = _vector_among(kinds).element
+    return [
+        value if isinstance(kind, Vector) else repeat(builder, context.cast(builder, value, kind, element))
+        for kind, value in zip(kinds, values, strict=True)
+    ]
+
+
+def _vector_among(kinds: Any) -> Any:
+    return next((kind for kind in kinds if isinstance(kind, Vector)), None)
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed("<", _LANE_NUMBERS, repeat(builder, builder.trunc(count, _INT32)))
+
+
+def _call(builder: Any, name: str, vector: Any, result: Any, arguments: list[Any], **flags: Any) -> Any:
+    suffix = f"v{LANES}{vector.element.intrinsic_name}"
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, signature, name.format(suffix))
+    return builder.call(function, arguments, **flags)
+
+
+def _define_operator(symbols: list[Any], emit: Callable[[Any, Any, Any], Any], result: Any = None) -> None:
+    def infer(context: Any) -> Any:
+        return lambda a, b: (result or vector) if (vector := _vector_among((a, b))) else None
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return emit(builder, *_as_vectors(context, builder, signature.args, values))
+
+    for symbol in symbols:
+        type_callable(symbol)(infer)
+        for kinds in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+            lower_builtin(symbol, *kinds)(lower)
+
+
+_FUSABLE = ("contract",)
+_define_operator([operator.add, operator.iadd], lambda builder, a, b: builder.fadd(a, b, flags=_FUSABLE))
+_define_operator([operator.sub], lambda builder, a, b: builder.fsub(a, b, flags=_FUSABLE))
+_define_operator([operator.mul], lambda builder, a, b: builder.fmul(a, b, flags=_FUSABLE))
+_define_operator([operator.lt], lambda builder, a, b: builder.fcmp_ordered("<", a, b), MASK)
+_define_operator([operator.gt], lambda builder, a, b: builder.fcmp_ordered(">", a, b), MASK)
+_define_operator([operator.eq], lambda builder, a, b: builder.fcmp_ordered("==", a, b), MASK)
+
+
+@intrinsic
+def zeros(typing: Any, like: Any) -> Any:
+    """A vector of zeros, of the type that is loaded from the pointer `like`."""
+    vector = _loaded(like)
+    return vector(like), lambda context, *_: context.get_constant_null(vector)
+
+
+@intrinsic
+def lane_numbers(typing: Any, like: Any) -> Any:
+    """0, 1, ... 15, of the type that is loaded from the pointer `like`."""
+    vector = _loaded(like)
+    return vector(like), lambda context, builder, *_: builder.sitofp(_LANE_NUMBERS, context.get_value_type(vector))
+
+
+@intrinsic(prefer_literal=True)
+def registers(typing: Any, count: Any, initial: Any) -> Any:
+    """A local array of `count` (a literal) vectors, each set to `initial`."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array = cgutils.alloca_once(builder, values[1].type, size=count.literal_value)
+        for index in range(count.literal_value):
+            builder.store(values[1], builder.gep(array, [_INT32(index)]))
+        return array
+
+    return types.CPointer(initial)(count, initial), emit
+
+
+@intrinsic(prefer_literal=True)
+def stack_space(typing: Any, count: Any, like: Any) -> Any:
+    """Uninitialised stack space for `count` (a literal) of what the pointer `like` points to."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        with builder.goto_entry_block():
+            space = builder.alloca(context.get_value_type(like.dtype), count.literal_value)
+        space.align = 64
+        return space
+
+    return like(count, like), emit
+
+
+def _loaded(pointer: Any) -> Vector:
+    return Vector(types.float32 if pointer.dtype == types.uint16 else pointer.dtype)
+
+
+def _from_memory(builder: Any, value: Any) -> Any:
+    if value.type.element != _INT16:
+        return value
+    bits = builder.shl(builder.zext(value, _WORDS), _WORDS([16] * LANES))
+    return builder.bitcast(bits, ir.VectorType(ir.FloatType(), LANES))
+
+
+def _converted(builder: Any, value: Any, element: Any) -> Any:
+    target = ir.VectorType(element, LANES)
+    if value.type.element == element:
+        return value
+    if element != _INT16:
+        return (builder.fpext if element == ir.DoubleType() else builder.fptrunc)(value, target)
+    # To nearest, with ties to even. The carry would turn some NaNs into zero.
+    bits, sixteen = builder.bitcast(value, _WORDS), _WORDS([16] * LANES)
+    odd = builder.and_(builder.lshr(bits, sixteen), _WORDS([1] * LANES))
+    rounded = builder.lshr(builder.add(bits, builder.add(odd, _WORDS([0x7FFF] * LANES))), sixteen)
+    is_nan = builder.fcmp_unordered("uno", value, value)
+    return builder.trunc(builder.select(is_nan, _WORDS([0x7FC0] * LANES), rounded), target)
+
+
+def _whole_or_masked(builder: Any, count: Any, whole: Callable[[], object], masked: Callable[[Any], object]) -> None:
+    if HAS_AVX512:
+        masked(_first_lanes(builder, count))
+        return
+    # Elsewhere masked access is slow, so only ragged ends use it.
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES))) as (if_whole, if_ragged):
+        with if_whole:
+            whole()
+        with if_ragged:
+            masked(_first_lanes(builder, count))
+
+
+def vector_address(builder: Any, pointer: Any, offset: Any, element: Any) -> tuple[Any, Any]:
+    """For IR builders: the address of the vector at `pointer[offset:]`, and its type."""
+    vector = ir.VectorType(element, LANES)
+    return builder.bitcast(builder.gep(pointer, [offset]), vector.as_pointer()), vector
+
+
+@intrinsic
+def load(typing: Any, pointer: Any, offset: Any, count: Any) -> Any:
+    """Up to `count` values from `pointer[offset:]`; the other lanes are zero, and their memory is not touched."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address, vector = vector_address(builder, *values[:2], context.get_value_type(pointer.dtype))
+        result = cgutils.alloca_once(builder, vector)
+
+        def masked(mask: Any) -> None:
+            arguments = [address, _INT32(2), mask, vector(None)]
+            builder.store(_call(builder, "llvm.masked.load.{}.p0", vector, vector, arguments), result)
+
+        _whole_or_masked(builder, values[2], lambda: builder.store(builder.load(address, align=2), result), masked)
+        return _from_memory(builder, builder.load(result))
+
+    return _loaded(pointer)(pointer, types.int64, types.int64), emit
+
+
+@intrinsic
+def broadcast(typing: Any, pointer: Any, offset: Any) -> Any:
+    """`pointer[offset]` in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _from_memory(builder, repeat(builder, builder.load(builder.gep(values[0], [values[1]]))))
+
+    return _loaded(pointer)(pointer, types.int64), emit
+
+
+@intrinsic
+def store(typing: Any, pointer: Any, offset: Any, count: Any, vector: Any) -> Any:
+    """Write up to `count` lanes to `pointer[offset:]`, rounded to its type."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address, kind = vector_address(builder, *values[:2], context.get_value_type(pointer.dtype))
+        value = _converted(builder, values[3], kind.element)
+
+        def masked(mask: Any) -> None:
+            _call(builder, "llvm.masked.store.{}.p0", kind, ir.VoidType(), [value, address, _INT32(2), mask])
+
+        _whole_or_masked(builder, values[2], lambda: builder.store(value, address, align=2), masked)
+
+    return types.void(pointer, types.int64, types.int64, vector), emit
+
+
+@intrinsic
+def shift(typing: Any, pointer: Any, offset: Any) -> Any:
+    """The pointer to `pointer[offset]`."""
+    return pointer(pointer, types.int64), lambda context, builder, _, values: builder.gep(values[0], [values[1]])
+
+
+@intrinsic
+def prefetch(typing: Any, pointer: Any, offset: Any) -> Any:
+    """Start to fetch `pointer[offset]` into the core's cache. Any address is allowed."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = builder.bitcast(builder.gep(values[0], [values[1]]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, _INT32(0), _INT32(2), _INT32(1)])
+
+    return types.void(pointer, types.int64), emit
+
+
+@intrinsic
+def widen(typing: Any, vector: Any) -> Any:
+    """`vector` in float64."""
+    return Vector(types.float64)(vector), lambda context, builder, _, values: _converted(
+        builder, values[0], ir.DoubleType()
+    )
+
+
+@intrinsic
+def paired(typing: Any, even: Any, odd: Any) -> Any:
+    """Two float32 vectors, rounded to bfloat16, in the halves of each lane of one."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        halves = [_converted(builder, value, _INT16) for value in values]
+        lanes = ir.VectorType(_INT32, 2 * LANES)([lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)])
+        return builder.bitcast(builder.shuffle_vector(*halves, lanes), _WORDS)
+
+    return Vector(types.int32)(even, odd), emit
+
+
+@intrinsic(prefer_literal=True)
+def reinterpret(typing: Any, pointer: Any, element: Any) -> Any:
+    """`pointer`, as one to another of numba's types."""
+    result = types.CPointer(element.instance_type)
+    return result(pointer, element), lambda context, builder, _, values: builder.bitcast(
+        values[0], context.get_value_type(result)
+    )
+
+
+@intrinsic
+def transpose(typing: Any, square: Any) -> Any:
+    """Exchange the rows and lanes of 16 `registers`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        places, half = [builder.gep(values[0], [_INT32(row)]) for row in range(LANES)], LANES // 2
+        rows = [builder.load(place) for place in places]
+        zips = [_WORDS([start + lane // 2 + lane % 2 * LANES for lane in range(LANES)]) for start in (0, half)]
+        for _ in range(4):
+            rows = [builder.shuffle_vector(rows[i], rows[i + half], lanes) for i in range(half) for lanes in zips]
+        for place, row in zip(places, rows, strict=True):
+            builder.store(row, place)
+
+    return types.void(square), emit
+
+
+@intrinsic
+def first(typing: Any, count: Any) -> Any:
+    """The mask of the first `count` lanes."""
+    return MASK(types.int64), lambda context, builder, _, values: _first_lanes(builder, values[0])
+
+
+@intrinsic
+def where(typing: Any, mask: Any, a: Any, b: Any) -> Any:
+    """`a` in the lanes of `mask` and `b` in the others. One of the two may be a scalar."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.select(values[0], *_as_vectors(context, builder, signature.args[1:], values[1:]))
+
+    return _vector_among((a, b))(mask, a, b), emit
+
+
+@intrinsic
+def total(typing: Any, vector: Any) -> Any:
+    """The sum of the lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = values[0].type
+        arguments = [kind.element(-0.0), values[0]]
+        return _call(builder, "llvm.vector.reduce.fadd.{}", kind, kind.element, arguments, fastmath=["reassoc"])
+
+    return vector.element(vector), emit
+
+
+@intrinsic
+def largest(typing: Any, vector: Any) -> Any:
+    """The greatest lane, or NaN if any lane is."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = values[0].type
+        nans = builder.fcmp_unordered("uno", values[0], values[0])
+        numbers = builder.select(nans, kind(None), values[0])
+        greatest = _call(builder, "llvm.vector.reduce.fmax.{}", kind, kind.element, [numbers], fastmath=["nnan"])
+        clean = builder.icmp_unsigned("==", builder.bitcast(nans, _INT16), _INT16(0))
+        return builder.select(clean, greatest, kind.element(float("nan")))
+
+    return vector.element(vector), emit
+
+
+@intrinsic
+def pack(typing: Any, mask: Any) -> Any:
+    """A mask as 16 bits."""
+    return types.int16(mask), lambda context, builder, _, values: builder.bitcast(values[0], ir.IntType(LANES))
+
+
+@intrinsic
+def unpack(typing: Any, bits: Any) -> Any:
+    """The mask that `pack` made `bits` from."""
+    return MASK(bits), lambda context, builder, _, values: builder.bitcast(values[0], context.get_value_type(MASK))

@@ -1,0 +1,79 @@
+"""The two passes over a map that a back end supplies, and from which all pooling and gating is built.
+
+Every tensor has the map's rank and samples, and broadcasts against it. Arithmetic is in at least float32.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from attnzoo.backends.loops import Shape, dense
+
+MOST_TERMS, MOST_SUMS = 3, 2
+
+
+class Term(NamedTuple):
+    """incoming · gate · other, where incoming = source + (tie wherever x · gate == peak)."""
+
+    source: Tensor
+    gate: Tensor | None = None
+    other: Tensor | None = None
+    peak: Tensor | None = None
+    tie: Tensor | None = None
+
+
+class Sum(NamedTuple):
+    """scale · Σ value · factor, over the axes on which `shape` is 1."""
+
+    shape: Shape
+    factor: Tensor | None = None
+    scale: float = 1.0
+
+
+class Peak(NamedTuple):
+    """The greatest value over the axes on which `shape` is 1, and if `counted`, how many values equal it."""
+
+    shape: Shape
+    counted: bool
+
+
+class Like(NamedTuple):
+    """How a dense map is laid out."""
+
+    shape: Shape
+    dtype: torch.dtype
+    channels_last: bool
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Like":
+        return cls(x.shape, x.dtype, not x.is_contiguous())
+
+    def conform(self, x: Tensor) -> Tensor:
+        """`x` in this memory format."""
+        return dense(x, self.channels_last)
+
+
+class Passes(Protocol):
+    """A module of kernels."""
+
+    def spread(self, like: Like, terms: Sequence[Term], x: Tensor | None) -> Tensor:
+        """The sum of up to `MOST_TERMS` terms. Only those with a peak read `x`."""
+
+    def reduce(self, like: Like, x: Tensor, term: Term | None, sums: Sequence[Sum], peak: Peak | None) -> list[Tensor]:
+        """Up to `MOST_SUMS` sums, then the peak and its count, of value = x · the term's incoming."""
+
+
+def exact_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that kernels compute in, and return statistics in."""
+    return dtype if dtype == torch.float64 else torch.float32
+
+
+def merge_parts(sums: Sequence[Tensor], peaks: Sequence[Tensor], rank: int) -> list[Tensor]:
+    """Finish statistics that have a leading axis of partial results. `peaks` may be followed by their counts."""
+    results = [partial.sum(0) if partial.ndim > rank else partial for partial in sums]
+    if not peaks or peaks[0].ndim == rank:
+        return [*results, *peaks]
+    peak = peaks[0].amax(0)
+    return [*results, peak, *((counts * (peaks[0] == peak)).sum(0) for counts in peaks[1:])]
