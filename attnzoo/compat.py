@@ -38,9 +38,11 @@ _DeviceContext = _find("utils._device.DeviceContext")
 has_storage: Callable[[Tensor], bool] = _find("_C._has_storage")
 backward_pass_id: Callable[[], int] = _find("_C._current_graph_task_id")
 will_run_in_this_pass: Callable[[object], bool] = _find("_C._will_engine_execute_node")
+is_tracing: Callable[[], bool] = _find("_C._is_tracing") or torch.jit.is_tracing
 _find("compiler._is_exporting_flag")
 _find("autograd.forward_ad._current_level")
 _find("nn.Conv2d._conv_forward")
+_find("Tensor._is_view")
 for _kind in ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"):
     _find(f"_global_{_kind}", _module)
     _find(f"_{_kind}", nn.Identity())
@@ -101,6 +103,11 @@ _STOCK_FORWARD, _STOCK_CONV_FORWARD = _stock("forward"), _stock("_conv_forward")
 def forward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
     """The module's own table of forward hooks."""
     return module._forward_hooks
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Whether autograd regards `tensor` as a view of another."""
+    return tensor._is_view()
 
 
 def native_library() -> str:

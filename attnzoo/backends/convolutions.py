@@ -5,11 +5,10 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from attnzoo.backends.autograd import Gradients, is_training, plain_backward, signature, suits_kernels
 from attnzoo.backends.lazy import kernel_module
-from attnzoo.ops.convolution import result_dtype
 from attnzoo.ops.enlarged import convolve_enlarged
 
 
@@ -49,12 +48,11 @@ class Kernels(Protocol):
         """The gradients of x, weight and bias. `kept` is the result of a fused ReLU, or what followed the results."""
 
 
-def run(kernels: str, x: Tensor, layer: nn.Conv2d, options: Options) -> Sequence[Tensor]:
+def run(kernels: str, x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Sequence[Tensor]:
     """The results of the operation that `options` stand for, from the module `kernels`."""
-    x = x.to(result_dtype(x))
-    if is_training(x, layer.weight, layer.bias):
-        return _Convolve.apply(x, layer.weight, layer.bias, kernels, *options)
-    return _forward(kernels, x, layer.weight, layer.bias, options, False)[: _count(options)]
+    if is_training(x, weight, bias):
+        return _Convolve.apply(x, weight, bias, kernels, *options)
+    return _forward(kernels, x, weight, bias, options, False)[: _count(options)]
 
 
 def _count(options: Options) -> int:

@@ -12,25 +12,30 @@ from attnzoo.backends import ledger
 from attnzoo.backends.autograd import Gradients, is_training, plain_backward, signature, suits_kernels
 from attnzoo.backends.lazy import kernel_module
 from attnzoo.backends.loops import DEPTH, Shape, is_dense
-from attnzoo.backends.passes import MOST_SUMS, MOST_TERMS, Like, Passes, Peak, Sum, Term, exact_dtype
+from attnzoo.backends.passes import MOST_SUMS, MOST_TERMS, Like, Passes, Peak, Sum, Term, converted, exact_dtype
 from attnzoo.ops import gating
 from attnzoo.ops.dispatch import Deferred, Form, Map, Op
 from attnzoo.ops.gating import Axes, base_of
 from attnzoo.ops.resampling import resize
 
 
-def forms(backend: str, dtypes: Container[torch.dtype], **conditions: Any) -> list[tuple[Op[..., Any], Form]]:
+def forms(backend: str, dtypes: Container[torch.dtype]) -> list[tuple[Op[..., Any], Form]]:
     """The forms that the module `backend`.passes makes possible for maps of `dtypes`."""
+
+    module = f"{backend}.passes"
 
     def takes_map(x: Map, *gates: Tensor) -> bool:
         base = base_of(x)
-        if base.dtype not in dtypes or not 2 < base.ndim <= DEPTH + 1 or not is_dense(base):
+        dtype = base.dtype
+        if dtype not in dtypes or (base is x and not (2 < base.ndim <= DEPTH + 1 and is_dense(base))):
             return False
-        # Under autocast, a float32 map meets gates in half precision.
-        return all(
-            g.dtype == base.dtype or (base.dtype == torch.float32 and g.itemsize == 2 and g.dtype in dtypes)
-            for g in gates
-        )
+        for gate in gates:  # under autocast, a float32 map meets gates in half precision
+            if gate.dtype != dtype and not (dtype == torch.float32 and gate.itemsize == 2 and gate.dtype in dtypes):
+                return False
+        return True
+
+    def takes_axes(x: Map, *sets: Axes) -> bool:
+        return len(sets) > 0 and takes_map(x)
 
     def takes_sum(maps: tuple[Map, ...], gates: tuple[Tensor, ...]) -> bool:
         first = base_of(maps[0])
@@ -40,15 +45,17 @@ def forms(backend: str, dtypes: Container[torch.dtype], **conditions: Any) -> li
 
     def form(name: str, run: Callable[..., Any], takes: Callable[..., bool]) -> Form:
         def with_passes(*args: object, **options: object) -> Any:
-            return run(cast(Passes, kernel_module(f"{backend}.passes")), *args, **options)
+            return run(kernel_module(module), *args, **options)
 
-        return Form(backend, name, with_passes, takes=takes, **conditions)
+        return Form(backend, name, with_passes, takes=takes)
 
     return [
         (gating.shared, form("share", ledger.share, lambda x: is_training(x) and takes_map(x))),
         (gating.gated, form("defer", _defer, lambda x, gate: _parts(x)[1] is None and takes_map(x, gate))),
         (gating.scale, form("scale", _scale, takes_map)),
-        (gating.pool, form("pool", _pool, lambda x, means, maximum=None: len(means) > 0 and takes_map(x))),
+        (gating.mean, form("mean", lambda passes, x, axes: _pool(passes, x, (axes,))[0], takes_axes)),
+        (gating.means, form("means", lambda passes, x, *sets: _pool(passes, x, sets), takes_axes)),
+        (gating.mean_and_max, form("mean_and_max", _mean_and_max, takes_axes)),
         (gating.gated_sum, form("gated_sum", _gated_sum, takes_sum)),
     ]
 
@@ -103,11 +110,15 @@ class _Scale(torch.autograd.Function):
         return grad_x, *grad_gates, None, None
 
 
-def _pool(passes: Passes, x: Map, means: Sequence[Axes], maximum: Axes | None = None) -> list[Tensor]:
+def _mean_and_max(passes: Passes, x: Map, axes: Axes, max_axes: Axes | None = None) -> list[Tensor]:
+    return _pool(passes, x, (axes,), max_axes or axes)
+
+
+def _pool(passes: Passes, x: Map, means: tuple[Axes, ...], maximum: Axes | None = None) -> list[Tensor]:
     base, gate, state = _parts(x)
     if is_training(base, gate):
-        return list(_Pool.apply(base, gate, passes, state, tuple(means), maximum))
-    return [statistic.to(base.dtype) for statistic in _statistics(passes, base, gate, tuple(means), maximum, False)]
+        return list(_Pool.apply(base, gate, passes, state, means, maximum))
+    return [converted(value, base.dtype) for value in _statistics(passes, base, gate, means, maximum, False)]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -142,7 +153,7 @@ class _Pool(torch.autograd.Function):
         statistics = _statistics(passes, x, gate, means, maximum, True)
         _save(ctx, passes, x, gate, *statistics[len(means) :])
         ctx.ledger, ctx.means, ctx.maximum = state, means, maximum
-        return tuple(statistic.to(x.dtype) for statistic in statistics[: len(means) + (maximum is not None)])
+        return tuple(converted(statistic, x.dtype) for statistic in statistics[: len(means) + (maximum is not None)])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Gradients:
@@ -150,12 +161,13 @@ class _Pool(torch.autograd.Function):
         if not _may_launch(ctx, saved, grads):
 
             def plain(*inputs: Any) -> list[Tensor]:
-                return gating.pool.reference(_product(*inputs), ctx.means, ctx.maximum)
+                y = _product(*inputs)
+                return [*gating.means.reference(y, *ctx.means), *([y.amax(ctx.maximum, keepdim=True)] if peaks else [])]
 
             return *plain_backward(plain, (x, gate), grads), None, None, None, None
         like, exact = ctx.like, exact_dtype(x.dtype)
         pairs = zip(grads, ctx.means, strict=False)
-        terms = [Term(grad.to(exact) * _mean_over(like.shape, axes).scale, gate) for grad, axes in pairs]
+        terms = [Term(converted(grad, exact) * _mean_over(like.shape, axes).scale, gate) for grad, axes in pairs]
         if peaks:  # as in torch, equal maxima share the gradient
             terms[0] = terms[0]._replace(peak=peaks[0], tie=grads[-1] / peaks[1])
         grad_x = grad_gate = None
@@ -163,7 +175,7 @@ class _Pool(torch.autograd.Function):
             partial = [ctx.passes.reduce(like, x, term, [Sum(gate.shape)], None)[0] for term in terms]
             grad_gate = functools.reduce(torch.add, partial)
         if ctx.needs_input_grad[0]:
-            grad_x = ledger.settle(ctx.passes, ctx.ledger, like, terms, x if peaks else None)
+            grad_x = ledger.settle(ctx.passes, ctx.ledger, like, terms, x)
         return grad_x, grad_gate, None, None, None, None
 
 

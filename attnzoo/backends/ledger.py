@@ -39,7 +39,7 @@ def _detached(tensor: Any) -> Any:
 
 
 def _total(passes: Passes, like: Like, terms: Sequence[Term], x: Tensor | None) -> Tensor:
-    total = passes.spread(like, terms[:MOST_TERMS], x)
+    total = passes.spread(like, terms[:MOST_TERMS], x if any(t.peak is not None for t in terms[:MOST_TERMS]) else None)
     return _total(passes, like, [Term(total), *terms[MOST_TERMS:]], x) if terms[MOST_TERMS:] else total
 
 

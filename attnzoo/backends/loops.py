@@ -17,6 +17,8 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 def is_dense(x: Tensor) -> bool:
     """Whether `x` is contiguous or channels last."""
+    if x.ndim in _CHANNELS_LAST:
+        return x.is_contiguous() or x.is_contiguous(memory_format=_CHANNELS_LAST[x.ndim])
     return x.is_contiguous() or x.movedim(1, -1).is_contiguous()
 
 

@@ -13,6 +13,9 @@ from attnzoo.backends.loops import Shape, dense
 
 MOST_TERMS, MOST_SUMS = 3, 2
 
+Kind = tuple[Shape, torch.dtype] | None
+Kinds = tuple[Kind, ...]
+
 
 class Term(NamedTuple):
     """incoming · gate · other, where incoming = source + (tie wherever x · gate == peak)."""
@@ -54,20 +57,34 @@ class Like(NamedTuple):
         """`x` in this memory format."""
         return dense(x, self.channels_last)
 
+    def conform_all(self, tensors: Sequence[Tensor | None]) -> list[Tensor]:
+        """Those of `tensors` that are there, in this memory format."""
+        return [dense(tensor, self.channels_last) for tensor in tensors if tensor is not None]
+
 
 class Passes(Protocol):
     """A module of kernels."""
 
     def spread(self, like: Like, terms: Sequence[Term], x: Tensor | None) -> Tensor:
-        """The sum of up to `MOST_TERMS` terms. Only those with a peak read `x`."""
+        """The sum of up to `MOST_TERMS` terms. `x` is given if one of them has a peak."""
 
     def reduce(self, like: Like, x: Tensor, term: Term | None, sums: Sequence[Sum], peak: Peak | None) -> list[Tensor]:
         """Up to `MOST_SUMS` sums, then the peak and its count, of value = x · the term's incoming."""
 
 
+def kinds_of(tensors: Sequence[Tensor | None]) -> Kinds:
+    """All that a plan depends on."""
+    return tuple([None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors])
+
+
 def exact_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype that kernels compute in, and return statistics in."""
     return dtype if dtype == torch.float64 else torch.float32
+
+
+def converted(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`, without the microsecond that it takes to do nothing."""
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def merge_parts(sums: Sequence[Tensor], peaks: Sequence[Tensor], rank: int) -> list[Tensor]:

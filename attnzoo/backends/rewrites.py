@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from attnzoo.ops import layout, moments, resampling
-from attnzoo.ops.convolution import keeps_size
+from attnzoo.ops.convolution import convolve, keeps_size, result_dtype
 from attnzoo.ops.dispatch import REWRITES, Form, Op
 from attnzoo.ops.gating import SPACE, mean
+from attnzoo.ops.safety import tensors_of
 
 
 def _rewrite(op: Op[..., Any], **conditions: Any) -> Any:
-    return lambda run: op.register(Form(REWRITES, run.__name__.lstrip("_"), run, compiles=True, **conditions))
+    return lambda run: op.register(Form(REWRITES, run.__name__.lstrip("_"), run, **{"compiles": True, **conditions}))
 
 
 def _outweighs_weights(x: Tensor) -> bool:
@@ -39,9 +40,28 @@ def _square_in_place(x: Tensor, other: Tensor) -> Tensor:
     return (x - other).square_()
 
 
-@_rewrite(resampling.pad_to, takes=lambda x, side: min(x.shape[2], x.shape[3]) >= side)
+@_rewrite(resampling.pad_to, takes=lambda x, side: min(x.shape[2], x.shape[3]) >= side, smallest=1 << 15)
 def _no_padding(x: Tensor, side: int) -> Tensor:
     return x
+
+
+def _mixes_few_values(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
+    """Strips and statistics, on which the CPU library spends longer preparing than multiplying."""
+    thin = x.shape[2] == 1 or x.shape[3] == 1 or x.shape[1] <= 2
+    slow = x.shape[0] > 1 or result_dtype(x).itemsize == 2
+    return thin and slow and not relu and layer.groups == 1 and keeps_size(layer, 1)
+
+
+@_rewrite(
+    convolve,
+    devices={"cpu"},
+    takes=_mixes_few_values,
+    smallest=512,
+    compiles=False,
+)
+def _as_linear(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> Tensor:
+    weight, bias = tensors_of(layer)
+    return F.linear(x.movedim(1, -1).contiguous(), weight.flatten(1), bias).movedim(-1, 1)
 
 
 def _is_halved(fine: Tensor, coarse: Tensor, layer: nn.Conv2d) -> bool:
@@ -57,7 +77,8 @@ def _mean_first(fine: Tensor, coarse: Tensor, layer: nn.Conv2d) -> Tensor:
         weigh = _pixel_weights if torch.compiler.is_compiling() or not fine.is_cpu else _cached_pixel_weights
         coarse = coarse * weigh(height, width, coarse.dtype, coarse.device)
     difference = (mean(fine, SPACE) - mean(coarse, SPACE)).flatten(1)
-    return F.linear(difference, layer.weight.flatten(1), layer.bias)[:, :, None, None]
+    weight, bias = tensors_of(layer)
+    return F.linear(difference, weight.flatten(1), bias)[:, :, None, None]
 
 
 def _pixel_weights(height: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:

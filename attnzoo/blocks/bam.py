@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from attnzoo.blocks.base import Block, Device, gate_width
 from attnzoo.blocks.layers import MLP, Gate, conv, zero_if
 from attnzoo.ops.convolution import convolve
-from attnzoo.ops.gating import CHANNELS, SPACE, gated, pool, scale, shared
+from attnzoo.ops.gating import CHANNELS, SPACE, gated, mean_and_max, scale, shared
 
 
 class BAM(Block):
@@ -38,6 +38,6 @@ class BAM(Block):
 
     def forward(self, x: Tensor) -> Tensor:
         y = shared(self.check(x))
-        mean, peak = pool(y, (SPACE,), maximum=CHANNELS)
+        mean, peak = mean_and_max(y, SPACE, CHANNELS)
         y = gated(y, self.channel_gate(self.mlp(mean)))
         return scale(y, self.spatial_gate(convolve(peak, self.conv)))

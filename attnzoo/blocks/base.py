@@ -50,7 +50,7 @@ class Block(nn.Module):
 
 
 def _check_map(x: Tensor, channels: int, block: str) -> Tensor:
-    if not isinstance(x, Tensor):
+    if type(x) is not Tensor and not isinstance(x, Tensor):
         raise TypeError(f"{block} expects a tensor of shape (N, {channels}, H, W), got {type(x).__name__}.")
     if not torch.jit.is_tracing() and (x.ndim != 4 or x.shape[1] != channels):
         problem = f"4 dimensions, got {x.ndim}" if x.ndim != 4 else f"{channels} channels, got {x.shape[1]}"

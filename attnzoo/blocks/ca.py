@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from attnzoo.blocks.base import Block, Device, elastic_width
 from attnzoo.blocks.layers import Gate, conv, normalize, zero_if
 from attnzoo.ops.convolution import convolve
-from attnzoo.ops.gating import COLUMNS, ROWS, gated, pool, scale, shared
+from attnzoo.ops.gating import COLUMNS, ROWS, gated, means, scale, shared
 
 
 class CA(Block):
@@ -38,7 +38,7 @@ class CA(Block):
 
     def forward(self, x: Tensor) -> Tensor:
         y = shared(self.check(x))
-        rows, columns = pool(y, (COLUMNS, ROWS))
+        rows, columns = means(y, COLUMNS, ROWS)
         strips = convolve(torch.cat([rows, columns.transpose(2, 3)], 2), self.reduce)
         rows, columns = self.act(normalize(self.norm, strips)).split([x.shape[2], x.shape[3]], 2)
         y = gated(y, self.row_gate(convolve(rows, self.to_rows)))

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from attnzoo.blocks.base import Block, Device, gate_width
 from attnzoo.blocks.layers import MLP, Gate
-from attnzoo.ops.gating import SPACE, scale
-from attnzoo.ops.moments import squared_deviations
+from attnzoo.ops.gating import SPACE, mean, scale, shared
+from attnzoo.ops.moments import squarable, squared_difference
 
 
 class CCA(Block):
@@ -29,7 +29,9 @@ class CCA(Block):
         self.channel_gate = Gate(identity)
 
     def forward(self, x: Tensor) -> Tensor:
-        mean, squares = squared_deviations(self.check(x))
+        y = shared(self.check(x))
+        centre = mean(y, SPACE)
+        squares = squared_difference(squarable(x), centre)
         # The root has no derivative at zero, where a constant channel would put it.
         deviation = squares.mean(SPACE, keepdim=True).clamp(min=1e-30).sqrt()
-        return scale(x, self.channel_gate(self.mlp((mean + deviation).to(x.dtype))))
+        return scale(y, self.channel_gate(self.mlp(centre + deviation.type_as(x))))

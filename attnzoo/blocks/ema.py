@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from attnzoo.blocks.base import Block, Device, positive_int
 from attnzoo.blocks.layers import Gate, conv, zero_if
 from attnzoo.ops.convolution import convolve
-from attnzoo.ops.gating import COLUMNS, ROWS, SPACE, gated, pool, scale, shared
+from attnzoo.ops.gating import COLUMNS, ROWS, SPACE, gated, means, scale, shared
 from attnzoo.ops.layout import laid_out_like
 
 
@@ -45,7 +45,7 @@ class EMA(Block):
         samples, height, width = self.check(x).shape[0], x.shape[2], x.shape[3]
         grouped = x.reshape(-1, self.width, height, width).contiguous()
         y = shared(grouped)
-        rows, columns = pool(y, (COLUMNS, ROWS))
+        rows, columns = means(y, COLUMNS, ROWS)
         strips = convolve(torch.cat([rows.transpose(2, 3), columns], 3), self.conv1).sigmoid()
         rows, columns = strips.split([height, width], 3)
         narrow = scale(gated(y, rows.transpose(2, 3)), columns)
@@ -54,9 +54,7 @@ class EMA(Block):
         wide = convolve(grouped, self.conv3)
         logits = _weighted_by(narrow, wide) + _weighted_by(wide, narrow)
         gate = self.gate(logits.view(samples, self.groups, height, width))
-        view = scale(y, gate.view(-1, 1, height, width)).view_as(x)
-        result = laid_out_like(x, view)
-        return view.clone() if result is view else result  # after a checkpoint, a host could not add to a view
+        return laid_out_like(x, scale(y, gate.view(-1, 1, height, width)).view_as(x))
 
 
 def _weighted_by(source: Tensor, features: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from attnzoo.blocks.base import Block, Device, positive_number
 from attnzoo.blocks.layers import Blend, Gate
 from attnzoo.ops.gating import SPACE
-from attnzoo.ops.moments import squared_deviations
+from attnzoo.ops.moments import squarable, squared_difference
 from attnzoo.ops.resampling import at_least
 
 
@@ -31,8 +31,10 @@ class SimAM(Block):
         self.blend = Blend(device=device, dtype=dtype) if identity else None
 
     def forward(self, x: Tensor) -> Tensor:
-        squares = squared_deviations(self.check(x))[1]
+        wide = squarable(self.check(x))
+        squares = squared_difference(wide, wide.mean(SPACE, keepdim=True))
         others = at_least(x.shape[2] * x.shape[3] - 1, 1)
         variance = squares.sum(SPACE, keepdim=True) / others
-        y = x * self.gate((squares * (4 * (variance + self.regulariser)).reciprocal()).add_(0.5)).to(x.dtype)
+        energy = (squares * (variance + self.regulariser).mul_(4).reciprocal()).add_(0.5)
+        y = x * self.gate(energy).type_as(x)
         return y if self.blend is None else self.blend(x, y)

@@ -1,18 +1,21 @@
 """Call a convolution layer."""
 
+from collections.abc import Hashable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from attnzoo import compat
 from attnzoo.ops.dispatch import operation
-from attnzoo.ops.safety import is_stock
+from attnzoo.ops.safety import is_stock, tensors_of
 
 
 def result_dtype(x: Tensor) -> torch.dtype:
     """The dtype that a convolution of `x` computes in, under autocast or not."""
-    device = x.device.type
-    if x.dtype != torch.float64 and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    device = "cpu" if x.is_cpu else x.device.type
+    has_autocast = device == "cpu" or torch.amp.is_autocast_available(device)
+    if has_autocast and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
         return torch.get_autocast_dtype(device)
     return x.dtype
 
@@ -25,9 +28,9 @@ def keeps_size(layer: nn.Conv2d, size: int) -> bool:
 
 def fits(x: Tensor, layer: nn.Conv2d, *args: object, **options: object) -> bool:
     """Whether the layer's tensors are what it declares, and torch would take them with `x`."""
-    if not isinstance(layer, nn.Conv2d) or x.ndim != 4 or x.shape[1] != layer.in_channels:
+    if type(layer) is not nn.Conv2d or x.ndim != 4 or x.shape[1] != layer.in_channels:
         return False
-    weight, bias = layer.weight, layer.bias
+    weight, bias = tensors_of(layer)
     if weight is None or weight.shape != (layer.out_channels, layer.in_channels // layer.groups, *layer.kernel_size):
         return False
     if bias is not None and (bias.shape != (layer.out_channels,) or bias.dtype != weight.dtype):
@@ -35,7 +38,15 @@ def fits(x: Tensor, layer: nn.Conv2d, *args: object, **options: object) -> bool:
     return weight.dtype == x.dtype or result_dtype(weight) == result_dtype(x)
 
 
-@operation(fits)
+def _describe(x: Tensor, layer: nn.Module, relu: bool = False) -> Hashable:
+    if type(layer) is not nn.Conv2d or x.is_nested or x.layout is not torch.strided:
+        return None
+    geometry = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.padding_mode, layer.groups)
+    weight = tensors_of(layer)[0]
+    return x.shape, x.stride(), x.is_cpu, x.dtype, result_dtype(x), weight.dtype, layer.out_channels, geometry, relu
+
+
+@operation(fits, _describe)
 def convolve(x: Tensor, layer: nn.Module, relu: bool = False) -> Tensor:
     """`layer(x)`, then a ReLU if asked."""
     y = layer(x)

@@ -2,19 +2,22 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
-from torch import Tensor
-from torch.compiler import is_compiling
-from torch.jit import is_tracing
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling, is_dynamo_compiling
 
+from attnzoo.compat import is_tracing
 from attnzoo.ops import safety, selection
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Predicate = Callable[..., bool]
+Describe = Callable[..., Hashable]
+
+_MOST_REMEMBERED = 4096
 
 REWRITES = "torch"
 """The back end of equivalent forms in plain operators, which go with any choice but "reference"."""
@@ -49,42 +52,61 @@ class Form:
     devices: Container[str] | None = None
     """The device types that it runs on, or None for any."""
     takes: Predicate = _always
-    """Whether it can compute this call, given that the dispatcher's and the operation's checks hold."""
+    """Whether it can compute this call, given that the operation's own check holds."""
     worthwhile: Predicate = _always
     """Whether it gains on this call. A forced back end is not asked."""
     smallest: int = 0
     """The fewest elements of the first map on which it can gain. Smaller ones skip every check."""
+    smallest_in_inference: float | None = None
+    """The same with gradients off, if it differs."""
     compiles: bool = False
     """Whether torch.compile should keep it. Otherwise the compiler gets the reference form to fuse."""
+
+    def least(self, training: bool) -> float:
+        return self.smallest if training or self.smallest_in_inference is None else self.smallest_in_inference
 
 
 class Op(Generic[P, R]):
     """An operation: its reference form, and the forms that back ends registered for it.
 
     The first argument is a map or a tuple of maps. `check` says whether the arguments fit one
-    another; if not, the reference form gives torch's own result or error.
+    another; if not, the reference form gives torch's own result or error. `describe` gives all
+    that the forms' predicates look at, so that a call which none of them wanted need not ask again.
     """
 
-    def __init__(self, reference: Callable[P, R], check: Predicate = _always) -> None:
+    def __init__(self, reference: Callable[P, R], check: Predicate = _always, describe: Describe | None = None) -> None:
         self.name, self.__doc__ = reference.__name__, reference.__doc__
         self.reference: Callable[..., R] = reference
-        self._check = check
+        self._check, self._describe = check, describe
+        self._unwanted: set[Hashable] = set()
         self._forms: dict[str, list[Form]] = {choice: [] for choice in selection.CHOICES}
-        self._smallest = dict.fromkeys(selection.CHOICES, math.inf)
+        self._smallest = {choice: [math.inf, math.inf] for choice in selection.CHOICES}
 
     def register(self, form: Form) -> None:
         """Offer `form`, after those that were registered earlier."""
-        choices = [choice for choice in selection.CHOICES if choice != "reference"]
-        for choice in choices if form.backend == REWRITES else ["auto", form.backend]:
+        self._unwanted.clear()
+        for choice in selection.CHOICES:
+            if choice == "reference" or (choice != "auto" and form.backend not in (choice, REWRITES)):
+                continue
             self._forms[choice].append(form)
-            self._smallest[choice] = min(self._smallest[choice], form.smallest if choice == "auto" else 0)
+            for training in (False, True):
+                least = form.least(training) if choice == "auto" else 0
+                self._smallest[choice][training] = min(self._smallest[choice][training], least)
 
     def __call__(self, *args: P.args, **options: P.kwargs) -> R:
-        x = args[0]
+        # On small maps every Python call shows, so they leave first.
+        x, description = args[0], None
+        if type(x) is Tensor and not is_dynamo_compiling() and not is_tracing():
+            choice, training = selection.selected, is_grad_enabled()
+            if x.numel() < self._smallest[choice][training]:
+                return self.reference(*args, **options)
+            if (
+                self._describe
+                and (description := (choice, training, self._describe(*args, **options))) in self._unwanted
+            ):
+                return self.reference(*args, **options)
         eager = not is_compiling()
-        if eager and type(x) is Tensor and not is_tracing() and x.numel() < self._smallest[selection.selected]:
-            return self.reference(*args, **options)
-        form = self._choose(args, options, eager)
+        form = self._choose(args, options, eager, description if eager else None)
         if form is None:
             return self.reference(_computed(x), *args[1:], **options)
         if eager:
@@ -92,29 +114,37 @@ class Op(Generic[P, R]):
                 chosen.add(form)
         return form.run(*args, **options)
 
-    def _choose(self, args: tuple[Any, ...], options: dict[str, Any], eager: bool) -> Form | None:
-        x = args[0]
-        while isinstance(x, tuple):
-            x = x[0]
+    def _choose(
+        self, args: tuple[Any, ...], options: dict[str, Any], eager: bool, description: Hashable
+    ) -> Form | None:
+        first = args[0][0] if type(args[0]) is tuple else args[0]
+        x = first.base if type(first) is Deferred else first
         if not safety.may_rewrite(x):
             return None
-        forced, device, checked = selection.selected != "auto", x.device, False
+        forced, training, checked = selection.selected != "auto", is_grad_enabled(), False
+        device = "cpu" if x.is_cpu else x.device.type
+        # A deferred map has been found worthwhile already.
+        size = math.inf if forced or first is not x else x.numel()
         for form in self._forms[selection.selected]:
-            if not (eager or form.compiles) or not (form.devices is None or device.type in form.devices):
+            if not (eager or form.compiles) or not (form.devices is None or device in form.devices):
                 continue
-            if not (forced or form.smallest == 0 or x.numel() >= form.smallest):
+            if (least := form.least(training)) and size < least:
                 continue
-            checked = checked or (safety.are_readable(args, device) and self._check(*args, **options))
+            checked = checked or self._check(*args, **options)
             if not checked:
                 return None
-            if form.takes(*args, **options) and (forced or form.worthwhile(*args, **options)):
-                return form
+            if (forced or form.worthwhile(*args, **options)) and form.takes(*args, **options):
+                return form if safety.are_readable(args, x.device) else None
+        if description is not None:
+            if len(self._unwanted) >= _MOST_REMEMBERED:
+                self._unwanted.clear()
+            self._unwanted.add(description)
         return None
 
 
-def operation(check: Predicate = _always) -> Callable[[Callable[P, R]], Op[P, R]]:
+def operation(check: Predicate = _always, describe: Describe | None = None) -> Callable[[Callable[P, R]], Op[P, R]]:
     """Declare the decorated function as an operation's reference form."""
-    return lambda reference: Op(reference, check)
+    return lambda reference: Op(reference, check, describe)
 
 
 def _computed(x: object) -> object:

@@ -1,6 +1,7 @@
 """Pool a map, and multiply it by gates that broadcast against it."""
 
-from collections.abc import Sequence
+# Callers may pass a `Deferred`, which the dispatcher computes before any reference form sees it.
+# mypy: disable-error-code="arg-type, operator, return-value, union-attr"
 
 from torch import Tensor
 
@@ -14,7 +15,7 @@ CHANNELS, SPACE, ROWS, COLUMNS = (1,), (2, 3), (2,), (3,)
 
 def base_of(x: Map) -> Tensor:
     """The tensor that holds a map's values, before any gate."""
-    return x.base if isinstance(x, Deferred) else x
+    return x.base if type(x) is Deferred else x
 
 
 def _broadcasts(x: Map, gate: Tensor) -> bool:
@@ -22,12 +23,18 @@ def _broadcasts(x: Map, gate: Tensor) -> bool:
     shape = base_of(x).shape
     if not isinstance(gate, Tensor) or gate.ndim != len(shape) or gate.shape[0] != shape[0]:
         return False
-    return all([size == 1 or size == full for size, full in zip(gate.shape, shape, strict=True)])  # noqa: C419
+    for size, full in zip(gate.shape, shape):  # noqa: B905, SIM110  the quickest form
+        if size != 1 and size != full:
+            return False
+    return True
 
 
-def _keeps_samples(x: Map, means: Sequence[Axes], maximum: Axes | None = None) -> bool:
+def _keep_samples(x: Map, *sets: Axes | None) -> bool:
     rank = base_of(x).ndim
-    return all(axes and min(axes) > 0 and max(axes) < rank for axes in (*means, maximum or CHANNELS))
+    for axes in sets:  # noqa: SIM110
+        if axes is not None and not (axes and min(axes) > 0 and max(axes) < rank):
+            return False
+    return True
 
 
 def _are_summable(maps: tuple[Map, ...], gates: tuple[Tensor, ...]) -> bool:
@@ -56,21 +63,22 @@ def scale(x: Map, gate: Tensor) -> Tensor:
     return x * gate
 
 
-@operation(_keeps_samples)
-def pool(x: Map, means: Sequence[Axes], maximum: Axes | None = None) -> list[Tensor]:
-    """The mean over each set of axes, then the maximum over one more. The axes stay, with length 1."""
-    statistics = [x.mean(axes, keepdim=True) for axes in means]
-    return statistics if maximum is None else [*statistics, x.amax(maximum, keepdim=True)]
+@operation(_keep_samples)
+def mean(x: Map, axes: Axes, /) -> Tensor:
+    """The mean over `axes`, which stay with length 1."""
+    return x.mean(axes, keepdim=True)
 
 
-def mean(x: Map, axes: Axes) -> Tensor:
-    """The mean over `axes`."""
-    return pool(x, (axes,))[0]
+@operation(_keep_samples)
+def means(x: Map, *sets: Axes) -> list[Tensor]:
+    """The mean over each set of axes."""
+    return [x.mean(axes, keepdim=True) for axes in sets]
 
 
-def mean_and_max(x: Map, axes: Axes) -> list[Tensor]:
-    """The mean and the maximum over `axes`."""
-    return pool(x, (axes,), axes)
+@operation(_keep_samples)
+def mean_and_max(x: Map, axes: Axes, max_axes: Axes | None = None, /) -> list[Tensor]:
+    """The mean over `axes`, and the maximum over them or over `max_axes`."""
+    return [x.mean(axes, keepdim=True), x.amax(max_axes or axes, keepdim=True)]
 
 
 @operation(_are_summable)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from attnzoo import compat
 from attnzoo.ops.dispatch import operation
 from attnzoo.ops.safety import may_rewrite
 
@@ -20,8 +21,12 @@ def broadcast_sum(like: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 def laid_out_like(x: Tensor, y: Tensor) -> Tensor:
-    """`y` in the memory format of `x`. Hosts call `.view` on it, and their results depend on the format."""
+    """`y` in the memory format of `x`. Hosts call `.view` on it, and their results depend on the format.
+
+    It is no view either, since after a checkpoint a host could not add to one.
+    """
     if not may_rewrite(x):
         return y
     channels_last = x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous()
-    return y.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+    y = y.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+    return y.clone() if not torch.compiler.is_compiling() and compat.is_view(y) else y

@@ -12,11 +12,8 @@ def squared_difference(x: Tensor, other: Tensor) -> Tensor:
     return (x - other).square()
 
 
-def squared_deviations(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The spatial mean, and each value's squared distance from it, in at least float32.
-
-    Squares overflow float16 from 256 on, and their sums much earlier.
-    """
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
-    mean = x.mean((2, 3), keepdim=True)
-    return mean, squared_difference(x, mean)
+def squarable(x: Tensor) -> Tensor:
+    """`x` in a dtype that holds its squares. They overflow float16 from 256 on, and their sums much earlier."""
+    if isinstance(x, Tensor) and x.dtype != torch.float16:
+        return x
+    return x.to(torch.promote_types(x.dtype, torch.float32))  # torch.fx's stand-in may be any dtype

@@ -49,6 +49,8 @@ def pad_to(x: Tensor, side: int) -> Tensor:
 
 def at_least(size: int, floor: int) -> int:
     """max(size, floor), in a form that tracing and export keep for other sizes."""
-    if isinstance(size, int | torch.SymInt):
+    if isinstance(size, int):
+        return max(size, floor)
+    if isinstance(size, torch.SymInt):
         return torch.sym_max(size, floor)
     return (size + floor + abs(size - floor)) // 2  # torch.jit.trace and torch.fx pass their own stand-ins

@@ -1,6 +1,7 @@
 """What must hold before any operation leaves its reference form."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,13 +9,15 @@ from torch import Tensor, nn
 from attnzoo import compat
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
+_INERT = (int, tuple)
 
 
-def may_rewrite(x: object) -> bool:
+def may_rewrite(x: Any) -> bool:
     """False wherever the equations themselves are wanted: tracing, export, counting, torch.func."""
     return (
         compat.COMPLETE
         and type(x) in _PLAIN_TYPES
+        and not x.is_nested
         and not (torch.jit.is_tracing() or compat.is_exporting() or compat.is_intercepted())
     )
 
@@ -24,36 +27,48 @@ def is_stock(layer: object) -> bool:
     return type(layer) is nn.Conv2d and not (compat.is_hooked(layer) or compat.is_patched(layer))
 
 
-def are_readable(values: Iterable[object], device: torch.device) -> bool:
-    """Whether a kernel on `device` may read every tensor among `values`, their tuples and their layers."""
+def tensors_of(layer: nn.Conv2d) -> tuple[Tensor, Tensor | None]:
+    """A layer's weight and bias, several times as fast as by attribute."""
+    own: dict[str, Any] = layer._parameters
+    return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (layer.weight, layer.bias)
+
+
+def are_readable(values: Iterable[Any], device: torch.device) -> bool:
+    """Whether a kernel on `device` may read every tensor among `values`, their tuples and their layers.
+
+    Named tuples, which are what back ends return, are taken as checked.
+    """
     for value in values:
-        if isinstance(value, Tensor):
+        kind = type(value)
+        if kind is Tensor or kind is nn.Parameter:
             readable = _is_readable(value, device)
-        elif isinstance(value, nn.Module):
-            readable = is_stock(value) and are_readable((value.weight, value.bias), device)
+        elif kind is tuple or kind is list:
+            readable = are_readable(value, device)
+        elif kind is nn.Conv2d:
+            readable = is_stock(value) and are_readable(tensors_of(value), device)
         else:
-            readable = not isinstance(value, tuple | list) or are_readable(value, device)
+            readable = value is None or isinstance(value, _INERT)
         if not readable:
             return False
     return True
 
 
 def _is_readable(tensor: Tensor, device: torch.device) -> bool:
-    if type(tensor) not in _PLAIN_TYPES or tensor.device != device or tensor.layout is not torch.strided:
+    if tensor.device != device or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
         return False
-    if tensor.is_nested or tensor.is_meta or tensor.is_complex() or tensor.is_quantized or tensor.numel() == 0:
-        return False
-    return torch.compiler.is_compiling() or (compat.has_storage(tensor) and not tensor.is_neg() and _is_backed(tensor))
+    if torch.compiler.is_compiling():
+        return tensor.numel() > 0
+    return compat.has_storage(tensor) and not tensor.is_neg() and _is_backed(tensor)
 
 
 def _is_backed(tensor: Tensor) -> bool:
     """Sharding and offloading free a weight's memory and keep its shape."""
-    storage = tensor.untyped_storage()
     try:
-        spare = storage.nbytes() - (tensor.data_ptr() - storage.data_ptr())
+        if not tensor.data_ptr():  # as with no elements
+            return False
     except RuntimeError:  # torch's symbolic zeros have no address
         return False
-    if tensor.is_contiguous():
-        return spare >= tensor.nbytes and storage.data_ptr() != 0
-    last = sum([(size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)])
-    return spare > last * tensor.itemsize and storage.data_ptr() != 0
+    extent = tensor.numel()
+    if not (tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)):
+        extent = 1 + sum([(size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)])
+    return tensor.untyped_storage().nbytes() >= (tensor.storage_offset() + extent) * tensor.itemsize

@@ -31,7 +31,8 @@ Subject = BlockSpec | nn.Module
 Shape = Sequence[int]
 
 _MODES = {"inference": False, "training": True}
-_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_MIXED = {"fp16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, **_MIXED}
 _FORMATS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
 _DEFAULT_SHAPE = (16, 64, 48, 48)
 _LARGEST_GPU_CACHE = 128 << 20
@@ -70,7 +71,8 @@ def benchmark(
             so they stay as they are). A mapping gives them labels.
         shapes: Input shapes. The default is 16 × 64 × 48 × 48 for blocks, and a guess for a model.
         modes: "inference" (eval mode, no gradients) and "training" (forward and backward).
-        dtypes: "fp32", "fp16" and "bf16", for weights and input alike.
+        dtypes: "fp32", "fp16" and "bf16", for weights and input alike. "fp16-mixed" and "bf16-mixed" keep
+            float32 weights and run under autocast.
         formats: "contiguous" and "channels_last".
         compiled: Whether to use torch.compile; `(False, True)` times both.
         seconds: Time to spend on each measurement, spread over `rounds` turns.
@@ -124,16 +126,21 @@ class _Run:
 
     def prepare(self, options: dict[str, Any], cuda_graphs: bool) -> None:
         case, device, timing = self._case, self._device, self._timing
-        dtype, training = _DTYPES[case.dtype], _MODES[case.mode]
+        dtype, training, mixed = _DTYPES[case.dtype], _MODES[case.mode], case.dtype in _MIXED
+        is_block = not isinstance(self._subject, nn.Module)
         layout = _FORMATS[case.format] if len(case.shape) == 4 else torch.contiguous_format
-        module = _build(self._subject, case.shape, options).to(device, dtype).train(training)
+        module = (
+            _build(self._subject, case.shape, options).to(device, torch.float32 if mixed else dtype).train(training)
+        )
         if layout is torch.channels_last:
             module.to(memory_format=layout)
-        inputs = _inputs(
-            module, case.shape, device, layout, gradient=training and not isinstance(self._subject, nn.Module)
-        )
+        inputs = _inputs(module, case.shape, device, layout, gradient=training and is_block)
         macs = dry_run(module, [as_inputs(module, inputs[0])], _ProductCounter, "")[0].macs
-        function = torch.compile(module, dynamic=False) if timing.compiled else module
+        function: Callable[[Tensor], Any] = torch.compile(module, dynamic=False) if timing.compiled else module
+        if mixed:
+            function = torch.autocast(device.type, dtype)(function)
+            if is_block:  # as a host's layers would hand them over
+                inputs = [x.detach().to(dtype).requires_grad_(training) for x in inputs]
         with torch.set_grad_enabled(training):
             outputs = _floating(function(inputs[0]))
         written = sum(output.nbytes for output in outputs)
@@ -241,7 +248,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _among(kind: str, given: str | Sequence[str], known: Mapping[str, Any]) -> list[str]:
-    names = {value: name for name, value in known.items() if not isinstance(value, bool)}
+    names = {value: name for name, value in reversed(list(known.items())) if not isinstance(value, bool)}
     listed = [names.get(value, value) for value in _listed(given)]
     for name in listed or [None]:
         if name not in known:

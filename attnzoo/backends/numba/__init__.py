@@ -1,21 +1,49 @@
 """Kernels for the CPU. This file says which calls they take, and imports no compiler."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from attnzoo.backends import convolutions, gating
+from attnzoo.backends.autograd import is_training
 from attnzoo.backends.convolutions import Options
+from attnzoo.backends.passes import converted
 from attnzoo.ops.convolution import convolve, keeps_size, result_dtype
-from attnzoo.ops.dispatch import Form
+from attnzoo.ops.dispatch import Deferred, Form, Map
 from attnzoo.ops.enlarged import convolve_enlarged
+from attnzoo.ops.gating import Axes, mean
+from attnzoo.ops.safety import tensors_of
 
 _CPU = frozenset({"cpu"})
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16)
+# With AMX the library multiplies bfloat16 several times as fast as vectors can.
+_HAS_MATRIX_UNITS = bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
-for _op, _form in gating.forms("numba", _DTYPES, devices=_CPU, smallest=3 << 15):
-    _op.register(_form)
+# Below these sizes, launching from Python costs more than it saves. Inference saves fewer passes over the map,
+# and a lone product gains only through huge pages.
+_SMALLEST_IN_TRAINING = 3 << 15
+_SMALLEST_IN_INFERENCE = {
+    "share": math.inf,
+    "defer": 3 << 17,
+    "scale": 1 << 21,
+    "mean": 3 << 17,
+    "means": 3 << 15,
+    "mean_and_max": 3 << 17,
+    "gated_sum": 1 << 16,
+}
+
+
+def _mean_gains(x: Map, axes: Axes) -> bool:
+    """Torch takes one mean of a float32 map as fast as memory allows."""
+    return isinstance(x, Deferred) or x.itemsize == 2 or is_training(x)
+
+
+for _op, _form in gating.forms("numba", _DTYPES):
+    _form = replace(_form, smallest=_SMALLEST_IN_TRAINING, smallest_in_inference=_SMALLEST_IN_INFERENCE[_form.name])
+    _op.register(replace(_form, devices=_CPU, worthwhile=_mean_gains if _op is mean else _form.worthwhile))
 
 
 def _pixels(x: Tensor) -> int:
@@ -23,24 +51,37 @@ def _pixels(x: Tensor) -> int:
 
 
 def _has_our_dtypes(x: Tensor, layer: nn.Conv2d) -> bool:
-    return result_dtype(x) in _DTYPES and layer.weight.dtype in _DTYPES
+    return result_dtype(x) in _DTYPES and tensors_of(layer)[0].dtype in _DTYPES
 
 
 def _is_3_by_3(x: Tensor, layer: nn.Conv2d, *options: object) -> bool:
-    return keeps_size(layer, 3) and layer.groups == 1 and _has_our_dtypes(x, layer)
+    return keeps_size(layer, 3) and layer.groups == 1 and x.is_floating_point()
 
 
 def _is_large(x: Tensor, layer: nn.Conv2d, *args: object, **options: object) -> bool:
     """Whether the library takes long enough to be worth a compilation."""
-    return _pixels(x) * x.shape[1] * max(x.shape[1], layer.out_channels) >= 1 << 20 or layer.weight.numel() >= 1 << 18
+    channels, outputs = layer.in_channels, layer.out_channels
+    return _pixels(x) * channels * max(channels, outputs) >= 1 << 20 or channels * outputs >= 1 << 15
+
+
+def _winograd_gains(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
+    return _is_large(x, layer) and not (_HAS_MATRIX_UNITS and result_dtype(x) == torch.bfloat16)
+
+
+def _enlarged_gains(x: Tensor, layer: nn.Conv2d, scale: int) -> bool:
+    return _is_large(x, layer) and not (_HAS_MATRIX_UNITS and result_dtype(x) == torch.bfloat16 and scale <= 2)
 
 
 def _takes_winograd(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
-    return _is_3_by_3(x, layer) and x.is_contiguous(memory_format=torch.channels_last)
+    return _is_3_by_3(x, layer) and _has_our_dtypes(x, layer) and x.is_contiguous(memory_format=torch.channels_last)
 
 
 def _enlarged(x: Tensor, layer: nn.Conv2d, scale: int) -> tuple[Tensor, ...]:
-    return tuple(convolutions.run("numba.enlarged", x, layer, Options(True, scale)))
+    dtype, (weight, bias) = result_dtype(x), tensors_of(layer)
+    # float16 is slow enough in the library to be worth a detour through float32.
+    x, weight = (t.float() if t.dtype == torch.float16 else t for t in (converted(x, dtype), weight))
+    features, statistics = convolutions.run("numba.enlarged", x, weight, bias, Options(True, scale))
+    return converted(features, dtype), converted(statistics, dtype)
 
 
 def _is_thin(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
@@ -52,29 +93,29 @@ def _is_thin(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
 def _stencil_gains(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
     """The library is slow on few output channels, and on wide kernels unless for channels-last inference."""
     if layer.groups == 1:
-        return True
+        return layer.out_channels <= 4 and _pixels(x) >= (1500 if x.shape[0] >= 8 else 3000)
     if layer.kernel_size[0] <= 3 or x.numel() < 1 << 16:
         return False
     return torch.is_grad_enabled() or (x.stride(1) != 1 and x.shape[3] >= 40)
 
 
 def _is_planar_1_by_1(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
-    exact = result_dtype(x) == layer.weight.dtype in (torch.float32, torch.float64)
+    exact = result_dtype(x) == tensors_of(layer)[0].dtype in (torch.float32, torch.float64)
     return x.stride(1) != 1 and not relu and keeps_size(layer, 1) and layer.groups == 1 and exact
 
 
 def _has_long_planes(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
-    return x.shape[2] * x.shape[3] >= 24 and _pixels(x) >= 150
+    return x.stride(1) != 1 and x.shape[2] * x.shape[3] >= 24 and _pixels(x) >= 150
 
 
 def _register_convolution(name: str, **conditions: Any) -> None:
     def run(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> Tensor:
-        return convolutions.run(f"numba.{name}", x, layer, Options(relu, 0))[0]
+        return convolutions.run(f"numba.{name}", converted(x, result_dtype(x)), *tensors_of(layer), Options(relu, 0))[0]
 
     convolve.register(Form("numba", name, run, _CPU, **conditions))
 
 
-_register_convolution("stencil", takes=_is_thin, worthwhile=_stencil_gains, smallest=3000)
-_register_convolution("winograd", takes=_takes_winograd, worthwhile=_is_large, smallest=3000, compiles=True)
+_register_convolution("stencil", takes=_is_thin, worthwhile=_stencil_gains, smallest=1500)
+_register_convolution("winograd", takes=_takes_winograd, worthwhile=_winograd_gains, smallest=3000, compiles=True)
 _register_convolution("pointwise", takes=_is_planar_1_by_1, worthwhile=_has_long_planes, smallest=3 << 15)
-convolve_enlarged.register(Form("numba", "enlarged", _enlarged, _CPU, _is_3_by_3, _is_large, 3000, compiles=True))
+convolve_enlarged.register(Form("numba", "enlarged", _enlarged, _CPU, _is_3_by_3, _enlarged_gains, 3000, compiles=True))

@@ -26,6 +26,8 @@ Kernel = Callable[[Any, int, int], None]
 
 _SETTINGS: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 helper: Any = numba.njit(forceinline=True, **_SETTINGS)
+merged: Any = numba.njit(inline="always", **_SETTINGS)
+"""For a helper with one caller, which saves compiling it twice."""
 routine: Any = numba.njit(forceinline=False, **_SETTINGS)
 """For a helper that is too large to copy into its callers. It starts with `never_inline()`."""
 
@@ -68,7 +70,7 @@ def compile_kernel(kernel: Kernel, job: types.Type) -> Function:
     # it pointing at each other's code. The index is named after the function, so the name says everything.
     processor = (cpu_target.target_context.codegen().magic_tuple(), HAS_AVX512)
     identity = repr((kernel.__module__, kernel.__name__, signature, processor, numba.__version__, _sources()))
-    loop = FunctionType(_loop.__code__, {**globals(), "_kernel": numba.njit(inline="always", **_SETTINGS)(kernel)})
+    loop = FunctionType(_loop.__code__, {**globals(), "_kernel": merged(kernel)})
     loop.__qualname__ = f"{kernel.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:20]}"
     try:
         compiled = _through_cache(loop, signature)

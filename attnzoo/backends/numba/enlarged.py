@@ -47,7 +47,18 @@ def forward(x: Tensor, weight: Tensor, bias: Tensor | None, options: Options, tr
     in_pairs = True if HAS_PAIR_PRODUCTS and x.dtype == torch.bfloat16 else None
     space = scratch(workers_for(tasks) * room, exact)
     job = enlarged_forward.Job(
-        geometry, dense(x, True), weights_of(weight), bias, *results, int(training), in_pairs, space, room
+        geometry,
+        dense(x, True),
+        weights_of(weight),
+        bias,
+        features=results[0],
+        statistics=results[1],
+        signs=results[2],
+        argmax=results[3],
+        training=int(training),
+        in_pairs=in_pairs,
+        scratch=space,
+        room=room,
     )
     launch(enlarged_forward.kernel, tasks, job)
     return results
@@ -74,7 +85,8 @@ def backward(
         grad_statistics=grads[1].contiguous(),
         splits=splits,
         copies=copies,
-        wanted=Wanted(*map(int, wanted)),
+        wants_x=int(wanted.x),
+        wants_weight=int(wanted.weight),
         grad_x=allocate_dense((splits * len(x) * wanted.x, *x.shape[1:]), x.dtype, channels_last=True),
         grad_weights=gradients_for(weights, copies * wanted.weight, exact),
         grad_biases=x.new_zeros(copies, hidden + LANES, dtype=torch.float64),

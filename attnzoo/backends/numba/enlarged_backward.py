@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from numba.extending import register_jitable
 
-from attnzoo.backends.convolutions import Wanted
-from attnzoo.backends.numba.compiler import helper, never_inline, routine
+from attnzoo.backends.numba.compiler import helper, merged, never_inline, routine
 from attnzoo.backends.numba.enlarged_pieces import (
     STRIP,
     Geometry,
@@ -51,7 +50,8 @@ class Job(NamedTuple):
     grad_statistics: Pointer
     splits: int
     copies: int
-    wanted: Wanted
+    wants_x: int
+    wants_weight: int
     grad_x: Pointer
     grad_weights: Weights
     grad_biases: Pointer
@@ -104,19 +104,19 @@ def kernel(job: Job, task: int, worker: int) -> None:
     for number in range(first_piece, last_piece):
         piece = piece_of(geometry, number)
         count = (piece.bottom - piece.top) * (piece.right - piece.left)
-        if job.wanted.weight:
+        if job.wants_weight:
             copy_pixels(geometry, job.x, piece, space.x, pitch_of(geometry))
         for vector in range(first_vector, last_vector):
             _gather_taps(job, space, piece, vector)
-            if job.wanted.weight:
+            if job.wants_weight:
                 _add_to_weights(job, space, count, vector, copy, number > first_piece)
-            if job.wanted.x:
+            if job.wants_x:
                 _add_to_pixels(job, space, count, vector, vector > first_vector)
-        if job.wanted.x:
+        if job.wants_x:
             _write_pixels(job, space, piece, split)
 
 
-@helper
+@merged
 def _gather_taps(job: Job, space: _Space, piece: Piece, vector: int) -> None:
     geometry, size = job.geometry, _line_size(job.geometry)
     ready, columns = with_neighbours(geometry, piece).top, piece.right - piece.left
@@ -183,7 +183,7 @@ def _gather_rows(geometry: Geometry, lines: tuple[Pointer, ...], row: int, colum
             store(taps, column * RUN + tap * LANES, LANES, sums[tap])
 
 
-@helper
+@merged
 def _add_to_weights(job: Job, space: _Space, count: int, vector: int, copy: int, add: bool) -> None:
     geometry = job.geometry
     for channel in range(0, geometry.channels, LANES):
@@ -198,7 +198,7 @@ def _add_to_weights(job: Job, space: _Space, count: int, vector: int, copy: int,
     store(biases, 0, LANES, running)
 
 
-@helper
+@merged
 def _add_to_pixels(job: Job, space: _Space, count: int, vector: int, add: bool) -> None:
     vectors = divide_up(job.geometry.channels, LANES)
     groups = divide_up(vectors, VECTORS)

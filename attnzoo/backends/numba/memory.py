@@ -18,7 +18,13 @@ if _ADVICE is not None:
     _madvise = ctypes.CDLL(None).madvise
     _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
-_local = threading.local()
+
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self.views: dict[torch.dtype, Tensor] = {}
+
+
+_scratch = _Scratch()
 
 
 def allocate_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -48,12 +54,17 @@ def allocate_like(x: Tensor, channels: int) -> Tensor:
 
 def scratch(count: int, dtype: torch.dtype) -> Tensor:
     """Room for `count` values, until this thread asks again. Fresh pages would cost more than a small kernel."""
-    size, space = count * dtype.itemsize, getattr(_local, "space", None)
+    views = _scratch.views
+    if dtype in views and views[dtype].numel() >= count:
+        return views[dtype]
+    size, space = count * dtype.itemsize, views.get(torch.uint8)
     if space is None or len(space) < size:
         space = allocate((size + -size % 64,), torch.uint8).zero_()
-        if size <= _MOST_BYTES_KEPT:
-            _local.space = space
-    return space.view(dtype)
+        if size > _MOST_BYTES_KEPT:
+            return space.view(dtype)
+        views.clear()
+    views.update({torch.uint8: space, dtype: space.view(dtype)})
+    return views[dtype]
 
 
 def most_copies(tensor: Tensor) -> int:

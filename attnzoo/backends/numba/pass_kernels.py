@@ -1,23 +1,44 @@
-"""The two passes of pooling and gating. A task is one part of one sample, and a row is its innermost loop.
+"""The two passes of pooling and gating. A row is the innermost loop over a part of a sample.
 
-Sums are kept in float64: float32 would drift by 1% over a megapixel.
+Statistics are gathered a tile of rows at a time. Each tile's sums are then added in float64, since float32
+would drift by 1% over a megapixel.
 """
 
 import math
 from typing import Any, NamedTuple
 
-from attnzoo.backends.numba.compiler import helper
+from attnzoo.backends.numba.compiler import helper, merged, never_inline, routine
 from attnzoo.backends.numba.launch import Pointer
-from attnzoo.backends.numba.simd import LANES, broadcast, first, largest, load, shift, store, total, where, widen, zeros
+from attnzoo.backends.numba.matmul import share_of
+from attnzoo.backends.numba.simd import (
+    LANES,
+    broadcast,
+    first,
+    load,
+    registers,
+    shift,
+    stack_space,
+    store,
+    transpose,
+    where,
+    widen,
+    zeros,
+)
+
+_TILE_COLUMNS = 512
 
 
 class Grid(NamedTuple):
-    """Four nested loops, of which number `cut` is shared among `parts` tasks of `length` each."""
+    """Four nested loops, of which number `cut` is cut into `parts` of `length` each."""
 
     extents: tuple[int, ...]
     cut: int
     length: int
     parts: int
+    tile_rows: int
+    samples: int
+    tasks: int
+    """Each takes a run of parts, as torch's threads do, and so finds some of them still in its core's cache."""
 
 
 class Operand(NamedTuple):
@@ -70,38 +91,65 @@ class _Place(NamedTuple):
     lanes: int
 
 
+class _Tile(NamedTuple):
+    """A tile's partial statistics: a vector for each of its rows, or for each 16 of its columns."""
+
+    first: Pointer
+    second: Pointer
+    peak: Pointer
+    ties: Pointer
+
+
 def spread(job: Spread, task: int, worker: int) -> None:
-    sample, part, extents = _locate(job.grid, task)
-    for i in range(extents[0]):
-        for j in range(extents[1]):
-            for k in range(extents[2]):
-                for column in range(0, extents[3], LANES):
-                    at = _Place(sample, part, worker, (i, j, k), column, extents[3] - column)
-                    value = _plus(_plus(_product(job.first, job.x, at), job.second, job.x, at), job.third, job.x, at)
-                    store(_row(job.out, at), column, at.lanes, value)
+    start, stop = share_of(job.grid.samples * job.grid.parts, task, job.grid.tasks)
+    for piece in range(start, stop):
+        _spread_part(job, piece, worker)
 
 
 def reduce(job: Reduce, task: int, worker: int) -> None:
-    sample, part, extents = _locate(job.grid, task)
+    start, stop = share_of(job.grid.samples * job.grid.parts, task, job.grid.tasks)
+    for piece in range(start, stop):
+        _reduce_part(job, piece, worker)
+
+
+@merged
+def _spread_part(job: Spread, piece: int, worker: int) -> None:
+    sample, part, extents = _locate(job.grid, piece)
+    whole = extents[3] // LANES * LANES
+    for i in range(extents[0]):
+        for j in range(extents[1]):
+            for k in range(extents[2]):
+                for column in range(0, whole, LANES):
+                    _spread_vector(job, _Place(sample, part, worker, (i, j, k), column, LANES))
+                if whole < extents[3]:
+                    _spread_vector(job, _Place(sample, part, worker, (i, j, k), whole, extents[3] - whole))
+
+
+@merged
+def _reduce_part(job: Reduce, piece: int, worker: int) -> None:
+    sample, part, extents = _locate(job.grid, piece)
+    like = job.first.out.data
+    tile = _Tile(
+        stack_space(_TILE_COLUMNS, like),
+        stack_space(_TILE_COLUMNS, like),
+        stack_space(_TILE_COLUMNS, like),
+        stack_space(_TILE_COLUMNS, like),
+    )
     _clear(job.first, worker, 0.0)
     _clear(job.second, worker, 0.0)
     _clear(job.peak, worker, -math.inf)
     _clear(job.ties, worker, 0.0)
-    zero = zeros(job.x.data)
     for i in range(extents[0]):
         for j in range(extents[1]):
-            for k in range(extents[2]):
-                one, two, peak, ties = widen(zero), widen(zero), zero - math.inf, zero
-                for column in range(0, extents[3], LANES):
-                    at = _Place(sample, part, worker, (i, j, k), column, extents[3] - column)
-                    value = _times_incoming(job.x, job.term, at)
-                    one = _add(job.first, one, _times(value, job.first_factor, at), at)
-                    two = _add(job.second, two, _times(value, job.second_factor, at), at)
-                    peak, ties = _compare(job.peak, job.ties, peak, ties, value, at)
-                at = _Place(sample, part, worker, (i, j, k), 0, 0)
-                _end_sum(job.first, one, at)
-                _end_sum(job.second, two, at)
-                _end_peak(job.peak, job.ties, peak, ties, at)
+            for top in range(0, extents[2], job.grid.tile_rows):
+                rows = min(job.grid.tile_rows, extents[2] - top)
+                for left in range(0, extents[3], _TILE_COLUMNS):
+                    corner = _Place(sample, part, worker, (i, j, top), left, min(_TILE_COLUMNS, extents[3] - left))
+                    for row in range(rows):
+                        _reduce_row(job, tile, corner, row)
+                    _end_sum(job.first, tile.first, corner, rows)
+                    _end_sum(job.second, tile.second, corner, rows)
+                    _end_peak(job.peak, job.ties, tile, corner, rows)
     _write(job.first, sample, part, worker, extents)
     _write(job.second, sample, part, worker, extents)
     _write(job.peak, sample, part, worker, extents)
@@ -109,11 +157,50 @@ def reduce(job: Reduce, task: int, worker: int) -> None:
 
 
 @helper
-def _locate(grid: Grid, task: int) -> tuple[int, int, tuple[int, ...]]:
-    part, (a, b, c, d), cut = task % grid.parts, grid.extents, grid.cut
+def _spread_vector(job: Spread, at: _Place) -> None:
+    value = _plus(_plus(_product(job.first, job.x, at), job.second, job.x, at), job.third, job.x, at)
+    store(_row(job.out, at), at.column, at.lanes, value)
+
+
+@merged
+def _reduce_row(job: Reduce, tile: _Tile, corner: _Place, row: int) -> None:
+    zero, whole = zeros(tile.first), corner.lanes // LANES * LANES
+    running, indices = (zero, zero, zero - math.inf, zero), (corner.row[0], corner.row[1], corner.row[2] + row)
+    for offset in range(0, whole, LANES):
+        at = _Place(corner.sample, corner.part, corner.worker, indices, corner.column + offset, LANES)
+        running = _reduce_vector(job, tile, running, at, row, offset)
+    if whole < corner.lanes:
+        at = _Place(corner.sample, corner.part, corner.worker, indices, corner.column + whole, corner.lanes - whole)
+        running = _reduce_vector(job, tile, running, at, row, whole)
+    _keep(job.first, tile.first, row, running[0])
+    _keep(job.second, tile.second, row, running[1])
+    _keep(job.peak, tile.peak, row, running[2])
+    _keep(job.ties, tile.ties, row, running[3])
+
+
+@helper
+def _reduce_vector(job: Reduce, tile: _Tile, running: Any, at: _Place, row: int, offset: int) -> Any:
+    value = _times_incoming(job.x, job.term, at)
+    one = _add(job.first, shift(tile.first, offset), running[0], _times(value, job.first_factor, at), at, row)
+    two = _add(job.second, shift(tile.second, offset), running[1], _times(value, job.second_factor, at), at, row)
+    peak, ties = _compare(job.peak, job.ties, running[2], running[3], value, at)
+    return one, two, peak, ties
+
+
+@helper
+def _keep(statistic: Statistic | None, partial: Pointer, row: int, running: Any) -> None:
+    if statistic is None:
+        return
+    if statistic.out.along == 0:
+        store(partial, row * LANES, LANES, running)
+
+
+@helper
+def _locate(grid: Grid, piece: int) -> tuple[int, int, tuple[int, ...]]:
+    part, (a, b, c, d), cut = piece % grid.parts, grid.extents, grid.cut
     n = min(grid.length, grid.extents[cut] - part * grid.length)
     return (
-        task // grid.parts,
+        piece // grid.parts,
         part,
         (n if cut == 0 else a, n if cut == 1 else b, n if cut == 2 else c, n if cut == 3 else d),
     )
@@ -181,21 +268,50 @@ def _clear(statistic: Statistic | None, worker: int, value: float) -> None:
 
 
 @helper
-def _add(statistic: Statistic | None, running: Any, value: Any, at: _Place) -> Any:
+def _add(statistic: Statistic | None, partial: Pointer, running: Any, value: Any, at: _Place, row: int) -> Any:
     if statistic is None:
         return running
-    if statistic.out.along != 0:
-        sums = _own_row(statistic, at)
-        store(sums, at.column, LANES, load(sums, at.column, LANES) + widen(value))
-        return running
-    return running + widen(where(first(at.lanes), value, 0.0))
+    if statistic.out.along == 0:
+        return running + where(first(at.lanes), value, 0.0)
+    if statistic.out.steps[2]:
+        _accumulate(shift(_own_row(statistic, at), at.column), LANES, value)
+    else:
+        store(partial, 0, LANES, load(partial, 0, LANES) + value if row else value)
+    return running
 
 
 @helper
-def _end_sum(statistic: Statistic | None, running: Any, at: _Place) -> None:
-    if statistic is not None:  # noqa: SIM102  numba drops only a branch with this one condition
-        if statistic.out.along == 0:
-            _own_row(statistic, at)[0] += total(running)
+def _accumulate(sums: Pointer, lanes: int, value: Any) -> None:
+    store(sums, 0, lanes, load(sums, 0, lanes) + widen(value))
+
+
+@helper
+def _end_sum(statistic: Statistic | None, partial: Pointer, corner: _Place, rows: int) -> None:
+    if statistic is None:
+        return
+    if statistic.out.along == 0:
+        _add_rows(_own_row(statistic, corner), partial, rows)
+    elif not statistic.out.steps[2]:
+        for offset in range(0, corner.lanes, LANES):
+            _accumulate(shift(_own_row(statistic, corner), corner.column + offset), LANES, load(partial, offset, LANES))
+
+
+@helper
+def _load_columns(partial: Pointer, square: Any) -> None:
+    """Turn a vector for each row into 16 vectors with a lane for each row, which are quicker to reduce."""
+    for row in range(LANES):
+        square[row] = load(partial, row * LANES, LANES)
+    transpose(square)
+
+
+@routine
+def _add_rows(sums: Pointer, partial: Pointer, rows: int) -> None:
+    never_inline()
+    square = registers(LANES, zeros(partial))
+    _load_columns(partial, square)
+    for lane in range(4):
+        square[lane] = (square[lane] + square[lane + 4]) + (square[lane + 8] + square[lane + 12])
+    _accumulate(sums, rows, (square[0] + square[1]) + (square[2] + square[3]))
 
 
 @helper
@@ -224,29 +340,44 @@ def _compare(peaks: Statistic | None, counts: Statistic | None, peak: Any, ties:
 
 
 @helper
-def _end_peak(peaks: Statistic | None, counts: Statistic | None, peak: Any, ties: Any, at: _Place) -> None:
+def _end_peak(peaks: Statistic | None, counts: Statistic | None, tile: _Tile, corner: _Place, rows: int) -> None:
     if peaks is None:
         return
     if peaks.out.along == 0:
-        earlier, greatest = _own_row(peaks, at)[0], largest(peak)
-        if counts is not None:
-            row, count = _own_row(counts, at), total(where(peak == greatest, ties, 0.0))
-            row[0] = count if greatest > earlier else row[0] + count if greatest == earlier else row[0]
-        _own_row(peaks, at)[0] = greatest if greatest > earlier or greatest != greatest else earlier
+        if counts is None:
+            _compare_rows(_own_row(peaks, corner), None, tile, rows)
+        else:
+            _compare_rows(_own_row(peaks, corner), _own_row(counts, corner), tile, rows)
+
+
+@routine
+def _compare_rows(peaks: Pointer, counts: Pointer | None, tile: _Tile, rows: int) -> None:
+    never_inline()
+    values, earlier = registers(LANES, zeros(peaks)), load(peaks, 0, rows)
+    _load_columns(tile.peak, values)
+    peak = earlier
+    for lane in range(0, LANES, 2):
+        peak = _greater(peak, _greater(values[lane], values[lane + 1]))
+    store(peaks, 0, rows, peak)
+    if counts is not None:
+        numbers, ties = registers(LANES, zeros(peaks)), where(earlier == peak, load(counts, 0, rows), 0.0)
+        _load_columns(tile.ties, numbers)
+        for lane in range(LANES):
+            ties += where(values[lane] == peak, numbers[lane], 0.0)
+        store(counts, 0, rows, ties)
 
 
 @helper
 def _write(statistic: Statistic | None, sample: int, part: int, worker: int, extents: tuple[int, ...]) -> None:
     if statistic is None:
         return
-    steps = statistic.out.steps
+    steps, along = statistic.out.steps, statistic.out.along != 0
+    rows = extents[2] if steps[2] else 1
+    length = extents[3] if along else rows
     for i in range(extents[0] if steps[0] else 1):
         for j in range(extents[1] if steps[1] else 1):
-            for k in range(extents[2] if steps[2] else 1):
+            for k in range(rows if along else 1):
                 at = _Place(sample, part, worker, (i, j, k), 0, 0)
-                out, sums = _row(statistic.out, at), _own_row(statistic, at)
-                if statistic.out.along == 0:
-                    out[0] = sums[0] * statistic.scale
-                else:
-                    for column in range(0, extents[3], LANES):
-                        store(out, column, extents[3] - column, load(sums, column, LANES) * statistic.scale)
+                for offset in range(0, length, LANES):
+                    value = load(_own_row(statistic, at), offset, length - offset) * statistic.scale
+                    store(_row(statistic.out, at), offset, length - offset, value)

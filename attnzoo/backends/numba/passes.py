@@ -8,52 +8,49 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnzoo.backends.loops import DEPTH, Shape, dense, dense_strides, fold, steps_of
+from attnzoo.backends.loops import DEPTH, Shape, dense_strides, fold, steps_of
 from attnzoo.backends.numba import pass_kernels as kernels
 from attnzoo.backends.numba.launch import Launcher, workers_for
 from attnzoo.backends.numba.memory import allocate_strided, scratch
 from attnzoo.backends.numba.simd import LANES
-from attnzoo.backends.passes import MOST_SUMS, MOST_TERMS, Like, Peak, Sum, Term, exact_dtype, merge_parts
-
-Kind = tuple[Shape, torch.dtype] | None
-TermKind = tuple[Kind, ...]
+from attnzoo.backends.passes import (
+    MOST_SUMS,
+    MOST_TERMS,
+    Kind,
+    Kinds,
+    Like,
+    Peak,
+    Sum,
+    Term,
+    exact_dtype,
+    kinds_of,
+    merge_parts,
+)
 
 _SMALLEST_TASK = 1 << 15
 _MOST_ACCUMULATORS = 2048
 """Of one statistic in one task, so that they stay in the first-level cache."""
 _INNER = DEPTH - 1
-import os
-
-ALONG = int if os.environ.get("RT") else bool
 
 
 def spread(like: Like, terms: Sequence[Term], x: Tensor | None) -> Tensor:
     """See `Passes`."""
-    x = x if any(term.peak is not None for term in terms) else None
-    kinds = tuple([tuple(map(_kind, term)) for term in terms])
-    launcher, strides = _plan_spread(like, _kind(x), kinds, torch.get_num_threads())
+    tensors = [x, *[tensor for term in terms for tensor in term]]
+    launcher, strides = _plan_spread(like, kinds_of(tensors), torch.get_num_threads())
     out = allocate_strided(like.shape, strides, like.dtype)
-    launcher([out, *_present(like, x, *[tensor for term in terms for tensor in term])])
+    launcher([out, *like.conform_all(tensors)])
     return out
 
 
 def reduce(like: Like, x: Tensor, term: Term | None, sums: Sequence[Sum], peak: Peak | None) -> list[Tensor]:
     """See `Passes`."""
-    kinds = tuple([(total.shape, _kind(total.factor), total.scale) for total in sums])
-    plan = _plan_reduce(like, term and tuple(map(_kind, term)), kinds, peak, torch.get_num_threads())
-    results = [torch.empty_strided(*layout, dtype=exact_dtype(like.dtype), device="cpu") for layout in plan.layouts]
+    tensors = [*(term or ()), *[total.factor for total in sums]]
+    scales = tuple([(total.shape, total.scale) for total in sums])
+    plan = _plan_reduce(like, kinds_of(tensors), scales, peak, torch.get_num_threads())
+    results = [torch.empty_strided(*layout, dtype=plan.dtype, device="cpu") for layout in plan.layouts]
     space = scratch(plan.scratch, torch.float64)
-    inputs = _present(like, x, *(term or ()), *[total.factor for total in sums])
-    plan.launcher([*inputs, *[tensor for result in results for tensor in (result, space)]])
-    return merge_parts(results[: len(sums)], results[len(sums) :], len(like.shape))
-
-
-def _kind(tensor: Tensor | None) -> Kind:
-    return None if tensor is None else (tensor.shape, tensor.dtype)
-
-
-def _present(like: Like, *tensors: Tensor | None) -> list[Tensor]:
-    return [dense(tensor, like.channels_last) for tensor in tensors if tensor is not None]
+    plan.launcher([*like.conform_all([x, *tensors]), *[tensor for result in results for tensor in (result, space)]])
+    return merge_parts(results[: len(sums)], results[len(sums) :], len(like.shape)) if plan.has_parts else results
 
 
 class _Cut:
@@ -75,25 +72,28 @@ class _Cut:
         if self.loop == _INNER:
             self.length += -self.length % LANES
         self.parts = -(-extents[self.loop] // self.length)
-        self.tasks = samples * self.parts
-        self.grid = kernels.Grid(extents, self.loop, self.length, self.parts)
+        self.tasks = workers_for(samples * self.parts)
+        # A tile's rows go to neighbouring accumulators, unless a statistic is also reduced across them.
+        tile_rows = 1 if any(self.loops.extents_of(shape)[-2:] == (1, 1) for shape in statistics) else LANES
+        self.grid = kernels.Grid(extents, self.loop, self.length, self.parts, tile_rows, samples, self.tasks)
 
     def operand(self, kind: Kind) -> Any:
         if kind is None:
             return None
         steps = self.loops.steps(kind[0])
         part = steps[self.loop] * self.length
-        return kernels.Operand(kind[1], math.prod(kind[0][1:]), part, steps[:_INNER], ALONG(steps[_INNER] == 1))
+        return kernels.Operand(kind[1], math.prod(kind[0][1:]), part, steps[:_INNER], steps[_INNER] == 1)
 
-    def term(self, kinds: TermKind | None) -> Any:
-        return kinds and Term(*map(self.operand, kinds))
+    def terms(self, kinds: Kinds) -> list[Any]:
+        size = len(Term._fields)
+        return [Term(*map(self.operand, kinds[start : start + size])) for start in range(0, len(kinds), size)]
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan_spread(like: Like, x: Kind, terms: tuple[TermKind, ...], threads: int) -> tuple[Launcher, Shape]:
-    cut = _Cut(like, [kind for term in terms for kind in term], (), threads)
-    slots = _filled(list(map(cut.term, terms)), MOST_TERMS)
-    job = kernels.Spread(cut.grid, cut.operand((like.shape, like.dtype)), cut.operand(x), *slots)
+def _plan_spread(like: Like, kinds: Kinds, threads: int) -> tuple[Launcher, Shape]:
+    cut = _Cut(like, kinds, (), threads)
+    out, terms = cut.operand((like.shape, like.dtype)), _filled(cut.terms(kinds[1:]), MOST_TERMS)
+    job = kernels.Spread(cut.grid, out, cut.operand(kinds[0]), *terms)
     return Launcher(kernels.spread, cut.tasks, job), dense_strides(like.shape, like.channels_last)
 
 
@@ -101,18 +101,20 @@ class _Reduction(NamedTuple):
     launcher: Launcher
     layouts: list[tuple[Shape, Shape]]
     """Each result's shape and strides. One that parts must share has a leading axis with a copy for each."""
+    dtype: torch.dtype
+    has_parts: bool
     scratch: int
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan_reduce(
-    like: Like, term: TermKind | None, sums: tuple[tuple[Shape, Kind, float], ...], peak: Peak | None, threads: int
+    like: Like, kinds: Kinds, sums: tuple[tuple[Shape, float], ...], peak: Peak | None, threads: int
 ) -> _Reduction:
-    exact, factors = exact_dtype(like.dtype), [factor for _, factor, _ in sums]
-    wanted = [(shape, scale, torch.float64) for shape, _, scale in sums]
+    exact, term, factors = exact_dtype(like.dtype), kinds[: -len(sums)], kinds[-len(sums) :]
+    wanted = [(shape, scale, torch.float64) for shape, scale in sums]
     if peak is not None:
         wanted += [(peak.shape, 1.0, exact)] * (1 + peak.counted)
-    cut = _Cut(like, [*(term or ()), *factors], [shape for shape, _, _ in wanted], threads)
+    cut = _Cut(like, kinds, [shape for shape, _, _ in wanted], threads)
     statistics, layouts, used = [], [], 0
     for shape, scale, dtype in wanted:
         out, strides = cut.operand((shape, exact)), dense_strides(shape, like.channels_last and shape[1] > 1)
@@ -127,16 +129,16 @@ def _plan_reduce(
         accumulators = kernels.Operand(dtype, size, 0, steps_of(extents)[:_INNER], out.along)
         statistics.append(kernels.Statistic(out, accumulators, used * 8 // dtype.itemsize, scale))
         layouts.append((shape, strides))
-        used += size * workers_for(cut.tasks)
+        used += size * cut.tasks
     job = kernels.Reduce(
         cut.grid,
         cut.operand((like.shape, like.dtype)),
-        cut.term(term),
+        *_filled(cut.terms(term), 1),
         *_filled(list(map(cut.operand, factors)), MOST_SUMS),
         *_filled(statistics[: len(sums)], MOST_SUMS),
         *_filled(statistics[len(sums) :], 2),
     )
-    return _Reduction(Launcher(kernels.reduce, cut.tasks, job), layouts, used)
+    return _Reduction(Launcher(kernels.reduce, cut.tasks, job), layouts, exact, cut.parts > 1, used)
 
 
 def _filled(items: list[Any], count: int) -> list[Any]:

@@ -190,7 +190,7 @@ def load(typing: Any, pointer: Any, offset: Any, count: Any) -> Any:
     """Up to `count` values from `pointer[offset:]`; the other lanes are zero, and their memory is not touched."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address, vector = vector_address(builder, *values[:2], context.get_value_type(pointer.dtype))
+        address, vector = vector_address(builder, values[0], values[1], context.get_value_type(pointer.dtype))
         result = cgutils.alloca_once(builder, vector)
 
         def masked(mask: Any) -> None:
@@ -218,7 +218,7 @@ def store(typing: Any, pointer: Any, offset: Any, count: Any, vector: Any) -> An
     """Write up to `count` lanes to `pointer[offset:]`, rounded to its type."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address, kind = vector_address(builder, *values[:2], context.get_value_type(pointer.dtype))
+        address, kind = vector_address(builder, values[0], values[1], context.get_value_type(pointer.dtype))
         value = _converted(builder, values[3], kind.element)
 
         def masked(mask: Any) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from attnzoo.backends.autograd import Gradients
 from attnzoo.backends.convolutions import Options, Wanted
 from attnzoo.backends.loops import dense
-from attnzoo.backends.numba.compiler import helper
+from attnzoo.backends.numba.compiler import helper, merged
 from attnzoo.backends.numba.launch import Pointer, launch, workers_for
 from attnzoo.backends.numba.matmul import ROWS, VECTORS, Matrix, divide_up, multiply, share_of
 from attnzoo.backends.numba.memory import allocate_like, most_copies, scratch
@@ -111,7 +111,8 @@ def backward(
 
 def _image(x: Tensor, mask: Tensor | None = None) -> Image:
     x = dense(x, True)
-    return Image(x, *x.shape[1:], x if mask is None else dense(mask, True), int(mask is not None))
+    _, channels, height, width = x.shape
+    return Image(x, channels, height, width, x if mask is None else dense(mask, True), int(mask is not None))
 
 
 def _apply(x: Image, weights: Weights, transposed: bool, bias: Tensor | None, relu: bool) -> Tensor:
@@ -218,7 +219,7 @@ def _prefetch_next(job: _Convolve, start: int, stop: int, last: int, position: i
         prefetch_row(job.weights, row, channel, channels)
 
 
-@helper
+@merged
 def _stage(job: _Convolve, start: int, stop: int, first: int, last: int, staged: Pointer) -> None:
     """Read the blocks of weights between two ranges of vectors."""
     for target in range(start, stop):
@@ -230,7 +231,7 @@ def _stage(job: _Convolve, start: int, stop: int, first: int, last: int, staged:
                 read_along_outputs(job.weights, target * LANES, source * LANES, block)
 
 
-@helper
+@merged
 def _transform_staged(staged: Pointer, transposed: int, vectors: int, depth: int, i: int, panels: Pointer) -> None:
     for channel in range(0, depth, LANES):
         for vector in range(vectors):
