@@ -7,19 +7,10 @@ import copy
 import timeit
 
 import torchvision
-from torch import nn
 
 import attnzoo
+from benchmarks.models import pasted
 from tests.helpers import inject_random, tiny_resnet
-
-
-def by_hand(injected):
-    model = attnzoo.eject(copy.deepcopy(injected))
-    for path, block in attnzoo.injected(injected).items():
-        carrier = path.removesuffix(".attnzoo.block")
-        model.set_submodule(carrier, nn.Sequential(model.get_submodule(carrier), copy.deepcopy(block)))
-    return model
-
 
 if __name__ == "__main__":
     hosts = {"ResNet-152": torchvision.models.resnet152(), **{f"{n} blocks": tiny_resnet(8, n) for n in (250, 2000)}}
@@ -28,7 +19,7 @@ if __name__ == "__main__":
         print(f"find_sites, {name}: {seconds:.3f} s")
     for block, shape in (("se", (1, 3, 64, 64)), ("cbam", (1, 3, 224, 224)), ("cbam", (8, 3, 224, 224))):
         injected = inject_random(torchvision.models.resnet18(), block)
-        subjects = {"injected": injected, "by hand": by_hand(injected)}
+        subjects = {"injected": injected, "by hand": pasted(injected, copy.deepcopy)}
         rows = attnzoo.benchmark(subjects, shape, formats="contiguous", seconds=3, rounds=12).rows
         for ours, theirs in zip(rows[::2], rows[1::2], strict=True):
             excess = ours.median_ms / theirs.median_ms - 1
