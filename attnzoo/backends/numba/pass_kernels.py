@@ -15,7 +15,9 @@ from attnzoo.backends.numba.simd import (
     broadcast,
     first,
     load,
+    opaque,
     registers,
+    reinterpret,
     shift,
     stack_space,
     store,
@@ -58,6 +60,8 @@ class Statistic(NamedTuple):
     out: Operand
     accumulators: Operand
     start: int
+    size: int
+    """Of one worker's accumulators. A sum's are followed by as many for its `_recent` part."""
     scale: float
 
 
@@ -119,8 +123,10 @@ def _spread_part(job: Spread, piece: int, worker: int) -> None:
     for i in range(extents[0]):
         for j in range(extents[1]):
             for k in range(extents[2]):
-                for column in range(0, whole, LANES):
+                column = 0
+                while column < whole:
                     _spread_vector(job, _Place(sample, part, worker, (i, j, k), column, LANES))
+                    column = opaque(column + LANES)
                 if whole < extents[3]:
                     _spread_vector(job, _Place(sample, part, worker, (i, j, k), whole, extents[3] - whole))
 
@@ -150,6 +156,9 @@ def _reduce_part(job: Reduce, piece: int, worker: int) -> None:
                     _end_sum(job.first, tile.first, corner, rows)
                     _end_sum(job.second, tile.second, corner, rows)
                     _end_peak(job.peak, job.ties, tile, corner, rows)
+            if j % LANES == LANES - 1 or j == extents[1] - 1:
+                _flush(job.first, worker)
+                _flush(job.second, worker)
     _write(job.first, sample, part, worker, extents)
     _write(job.second, sample, part, worker, extents)
     _write(job.peak, sample, part, worker, extents)
@@ -166,9 +175,11 @@ def _spread_vector(job: Spread, at: _Place) -> None:
 def _reduce_row(job: Reduce, tile: _Tile, corner: _Place, row: int) -> None:
     zero, whole = zeros(tile.first), corner.lanes // LANES * LANES
     running, indices = (zero, zero, zero - math.inf, zero), (corner.row[0], corner.row[1], corner.row[2] + row)
-    for offset in range(0, whole, LANES):
+    offset = 0
+    while offset < whole:
         at = _Place(corner.sample, corner.part, corner.worker, indices, corner.column + offset, LANES)
         running = _reduce_vector(job, tile, running, at, row, offset)
+        offset = opaque(offset + LANES)
     if whole < corner.lanes:
         at = _Place(corner.sample, corner.part, corner.worker, indices, corner.column + whole, corner.lanes - whole)
         running = _reduce_vector(job, tile, running, at, row, whole)
@@ -207,9 +218,13 @@ def _locate(grid: Grid, piece: int) -> tuple[int, int, tuple[int, ...]]:
 
 
 @helper
+def _within(operand: Operand, at: _Place) -> int:
+    return at.row[0] * operand.steps[0] + at.row[1] * operand.steps[1] + at.row[2] * operand.steps[2]
+
+
+@helper
 def _row(operand: Operand, at: _Place) -> Pointer:
-    within = at.row[0] * operand.steps[0] + at.row[1] * operand.steps[1] + at.row[2] * operand.steps[2]
-    return shift(operand.data, at.sample * operand.sample + at.part * operand.part + within)
+    return shift(operand.data, at.sample * operand.sample + at.part * operand.part + _within(operand, at))
 
 
 @helper
@@ -262,9 +277,9 @@ def _times_incoming(x: Operand, term: Any, at: _Place) -> Any:
 @helper
 def _clear(statistic: Statistic | None, worker: int, value: float) -> None:
     if statistic is not None:
-        data, size = statistic.accumulators.data, statistic.accumulators.sample
-        for offset in range(0, size, LANES):
-            store(data, statistic.start + worker * size + offset, LANES, zeros(data) + value)
+        data, room = statistic.accumulators.data, statistic.accumulators.sample
+        for offset in range(0, room, LANES):
+            store(data, statistic.start + worker * room + offset, LANES, zeros(data) + value)
 
 
 @helper
@@ -274,10 +289,29 @@ def _add(statistic: Statistic | None, partial: Pointer, running: Any, value: Any
     if statistic.out.along == 0:
         return running + where(first(at.lanes), value, 0.0)
     if statistic.out.steps[2]:
-        _accumulate(shift(_own_row(statistic, at), at.column), LANES, value)
+        recent = shift(_recent(statistic, at.worker), _within(statistic.accumulators, at) + at.column)
+        store(recent, 0, LANES, load(recent, 0, LANES) + value)
     else:
         store(partial, 0, LANES, load(partial, 0, LANES) + value if row else value)
     return running
+
+
+@helper
+def _recent(statistic: Statistic, worker: int) -> Pointer:
+    """Where a sum that keeps both of a tile's axes is gathered over several tiles."""
+    sums = shift(statistic.accumulators.data, statistic.start + worker * statistic.accumulators.sample)
+    return reinterpret(shift(sums, statistic.size), statistic.out.data)
+
+
+@helper
+def _flush(statistic: Statistic | None, worker: int) -> None:
+    if statistic is None:
+        return
+    if statistic.out.along != 0 and statistic.out.steps[2]:
+        sums, recent = _own_row(statistic, _Place(0, 0, worker, (0, 0, 0), 0, 0)), _recent(statistic, worker)
+        for offset in range(0, statistic.size, LANES):
+            _accumulate(shift(sums, offset), LANES, load(recent, offset, LANES))
+            store(recent, offset, LANES, zeros(recent))
 
 
 @helper

@@ -11,6 +11,7 @@ from torch import Tensor
 from attnzoo.backends.loops import DEPTH, Shape, dense_strides, fold, steps_of
 from attnzoo.backends.numba import pass_kernels as kernels
 from attnzoo.backends.numba.launch import Launcher, workers_for
+from attnzoo.backends.numba.matmul import divide_up
 from attnzoo.backends.numba.memory import allocate_strided, scratch
 from attnzoo.backends.numba.simd import LANES
 from attnzoo.backends.passes import (
@@ -28,8 +29,8 @@ from attnzoo.backends.passes import (
 )
 
 _SMALLEST_TASK = 1 << 15
-_MOST_ACCUMULATORS = 2048
-"""Of one statistic in one task, so that they stay in the first-level cache."""
+_MOST_ACCUMULATORS = {True: 2048, False: 1 << 15}
+"""Of one statistic in one part. If rows are cut, every row visits them, so they must fit the first-level cache."""
 _INNER = DEPTH - 1
 
 
@@ -67,11 +68,11 @@ class _Cut:
             parts = 1
         for kept in map(self.loops.extents_of, statistics):
             if kept[self.loop] > 1:
-                parts = max(parts, -(-math.prod(kept) // _MOST_ACCUMULATORS))
-        self.length = -(-extents[self.loop] // max(parts, 1))
+                parts = max(parts, divide_up(math.prod(kept), _MOST_ACCUMULATORS[self.loop == _INNER]))
+        self.length = divide_up(extents[self.loop], max(parts, 1))
         if self.loop == _INNER:
             self.length += -self.length % LANES
-        self.parts = -(-extents[self.loop] // self.length)
+        self.parts = divide_up(extents[self.loop], self.length)
         self.tasks = workers_for(samples * self.parts)
         # A tile's rows go to neighbouring accumulators, unless a statistic is also reduced across them.
         tile_rows = 1 if any(self.loops.extents_of(shape)[-2:] == (1, 1) for shape in statistics) else LANES
@@ -126,10 +127,11 @@ def _plan_reduce(
         if out.along:
             extents[_INNER] += -extents[_INNER] % LANES
         size = math.prod(extents) + -math.prod(extents) % LANES
-        accumulators = kernels.Operand(dtype, size, 0, steps_of(extents)[:_INNER], out.along)
-        statistics.append(kernels.Statistic(out, accumulators, used * 8 // dtype.itemsize, scale))
+        room = 2 * size if out.along and extents[_INNER - 1] > 1 else size
+        accumulators = kernels.Operand(dtype, room, 0, steps_of(extents)[:_INNER], out.along)
+        statistics.append(kernels.Statistic(out, accumulators, used * 8 // dtype.itemsize, size, scale))
         layouts.append((shape, strides))
-        used += size * cut.tasks
+        used += room * cut.tasks
     job = kernels.Reduce(
         cut.grid,
         cut.operand((like.shape, like.dtype)),

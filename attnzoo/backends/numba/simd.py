@@ -249,6 +249,16 @@ def prefetch(typing: Any, pointer: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def opaque(typing: Any, number: Any) -> Any:
+    """`number`, unknown to LLVM. A loop that steps by it is not unrolled, which costs dearly on short ones."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.asm(ir.FunctionType(values[0].type, [values[0].type]), "", "=r,0", list(values), False)
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
 def widen(typing: Any, vector: Any) -> Any:
     """`vector` in float64."""
     return Vector(types.float64)(vector), lambda context, builder, _, values: _converted(
@@ -270,8 +280,8 @@ def paired(typing: Any, even: Any, odd: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def reinterpret(typing: Any, pointer: Any, element: Any) -> Any:
-    """`pointer`, as one to another of numba's types."""
-    result = types.CPointer(element.instance_type)
+    """`pointer`, as one to another of numba's types, or to what another pointer points to."""
+    result = element if isinstance(element, types.CPointer) else types.CPointer(element.instance_type)
     return result(pointer, element), lambda context, builder, _, values: builder.bitcast(
         values[0], context.get_value_type(result)
     )
