@@ -5,45 +5,20 @@ pickles carry it along. A stateless forward hook calls it.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
 from attnzoo import compat
 from attnzoo.blocks.base import Block
+from attnzoo.injection.layouts import run_block
+from attnzoo.injection.places import Place  # pickles from 0.1 look for it here
 
 CHILD = "attnzoo"
 
 
-@dataclass(frozen=True)
-class Place:
-    """A tensor that a block can go on: the output of the module at `path`."""
-
-    path: str
-    item: int | None
-    """Which one, if the module returns a tuple or list."""
-    levels: int
-    """How many Sequentials around the module end in the same tensor."""
-    channels: int
-    rank: int
-    batch_axis: int
-    channel_axis: int
-
-    @property
-    def layout(self) -> str:
-        """Such as NCHW, NHWC or NLC."""
-        others = iter({3: "L", 4: "HW", 5: "DHW"}.get(self.rank, "*" * self.rank))
-        letters = {self.batch_axis: "N", self.channel_axis: "C"}
-        return "".join(letters.get(axis) or next(others) for axis in range(self.rank))
-
-    @property
-    def is_2d(self) -> bool:
-        return self.layout in ("NCHW", "NHWC")
-
-
 class Attachment(nn.Module):
-    """Holds a block, and presents any layout to it as N × C × H × W."""
+    """Holds a block, and where and how it was injected."""
 
     def __init__(self, block: nn.Module, place: Place, recipe: dict[str, Any]) -> None:
         super().__init__()
@@ -67,14 +42,7 @@ class Attachment(nn.Module):
         return items if isinstance(output, list) else tuple(items)
 
     def _refine(self, x: Tensor) -> Tensor:
-        place = self.place
-        axes = (place.batch_axis, place.channel_axis)
-        if place.rank == 4 and axes == (0, 1):
-            y = self.block(x)
-        else:
-            moved = x.movedim(axes, (0, 1))
-            as_map = moved if place.rank == 4 else moved.unsqueeze(-1).flatten(2).unsqueeze(-1)
-            y = self.block(as_map).reshape_as(moved).movedim((0, 1), axes).contiguous()
+        y = run_block(self.block, self.place, x)
         # Hosts add to the result in place, and another library's block may need it for backward.
         return y if isinstance(self.block, Block) else y.clone()
 

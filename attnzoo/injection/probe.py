@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from attnzoo.injection.attachment import Place
 from attnzoo.injection.graph import Call, Graph, Node
+from attnzoo.injection.places import Place
 from attnzoo.injection.residuals import Residual, branch_ends
 from attnzoo.tracing.inputs import as_inputs, guess_inputs
 from attnzoo.tracing.run import DryRunError, dry_run

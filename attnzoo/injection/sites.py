@@ -7,7 +7,8 @@ from typing import Any, Literal, get_args
 from torch import nn
 
 from attnzoo import registry
-from attnzoo.injection.attachment import CHILD, Place
+from attnzoo.injection.attachment import CHILD
+from attnzoo.injection.places import Place
 from attnzoo.injection.probe import Probe
 from attnzoo.injection.residuals import find_residuals
 from attnzoo.injection.selection import Selector, lineage, select, within
