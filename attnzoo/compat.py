@@ -6,7 +6,7 @@ every operation takes its reference form. The others raise when they are used.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.utils._device
@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _missing: list[str] = []
 
@@ -53,6 +55,12 @@ COMPLETE = not _missing
 def is_exporting() -> bool:
     """Dynamo in torch 2.11 answers `torch.compiler.is_exporting()` with True for every compilation."""
     return torch.compiler._is_exporting_flag
+
+
+def constant_when_compiling(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without importing the whole compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def is_intercepted() -> bool:

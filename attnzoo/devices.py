@@ -2,10 +2,20 @@
 
 from pathlib import Path
 
-import psutil
 import torch
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+# From torch's allocators on each system, cuBLAS, cuDNN, MPS and C++.
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "allocate memory",
+    "not enough memory",
+    "alloc_failed",
+    "allocation_failed",
+    "invalid buffer size",
+    "bad_alloc",
+    "bad allocation",
+)
 
 
 def as_device(device: torch.device | str | None) -> torch.device:
@@ -18,6 +28,13 @@ def as_device(device: torch.device | str | None) -> torch.device:
     return torch.device(name)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether `error` says that memory ran out. Most libraries raise a plain RuntimeError for that."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error).lower() for words in _OUT_OF_MEMORY)
+
+
 def free_bytes(device: torch.device) -> float:
     """The memory that new tensors could take."""
     if device.type == "cuda":
@@ -25,6 +42,8 @@ def free_bytes(device: torch.device) -> float:
         return torch.cuda.mem_get_info(device)[0] + cached
     if device.type not in ("cpu", "mps"):
         return float("inf")
+    import psutil  # which blocks alone should not wait for
+
     free = psutil.virtual_memory().available
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
     return min(free, int(limit) - psutil.Process().memory_info().rss) if limit.isdigit() else free
