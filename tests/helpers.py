@@ -9,9 +9,11 @@ from torch.utils._pytree import tree_leaves
 
 import attnzoo
 from attnzoo.blocks import BUILT_IN
+from tests import literal
 
 BLOCKS = sorted(BUILT_IN)
 FORMATS = [torch.contiguous_format, torch.channels_last]
+EXACT = {"rtol": 1e-9, "atol": 1e-9}
 
 
 def randomise(module, spread=0.3):
@@ -20,6 +22,16 @@ def randomise(module, spread=0.3):
         for parameter in module.parameters():
             parameter.add_(torch.randn_like(parameter) * spread / max(1, parameter[0].numel()) ** 0.5)
     return module
+
+
+def pair(name, channels=6, dtype=torch.float64, **options):
+    """A block with random weights, and its equations as a function."""
+    block = randomise(attnzoo.create(name, channels, dtype=dtype, **options)).eval()
+    return block, lambda x: getattr(literal, name)(block, x)
+
+
+def sample(*shape):
+    return torch.randn(shape or (2, 6, 5, 7), dtype=torch.float64)
 
 
 def inject_random(model, block="cbam", **options):

@@ -39,4 +39,4 @@ class ECA(Block):
     def forward(self, x: Tensor) -> Tensor:
         y = shared(self.check(x))
         means = mean(y, SPACE)
-        return scale(y, self.channel_gate(self.conv(means.view(-1, 1, self.channels)).view_as(means)))
+        return scale(y, self.channel_gate(self.conv(means.view(-1, 1, self.channels)).view(means.shape)))

@@ -54,7 +54,7 @@ class EMA(Block):
         wide = convolve(grouped, self.conv3)
         logits = _weighted_by(narrow, wide) + _weighted_by(wide, narrow)
         gate = self.gate(logits.view(samples, self.groups, height, width))
-        return laid_out_like(x, scale(y, gate.view(-1, 1, height, width)).view_as(x))
+        return laid_out_like(x, scale(y, gate.view(-1, 1, height, width)).view(x.shape))
 
 
 def _weighted_by(source: Tensor, features: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ class MLP(nn.Module):
         self.fc2 = zero_if(identity, nn.Linear(hidden, channels, **layer))
 
     def forward(self, pooled: Tensor) -> Tensor:
-        return self.fc2(self.act(self.fc1(pooled.flatten(1)))).view_as(pooled)
+        return self.fc2(self.act(self.fc1(pooled.flatten(1)))).view(pooled.shape)
 
 
 class Blend(nn.Module):

@@ -9,6 +9,8 @@ from attnzoo.blocks.base import Block, Device
 from attnzoo.blocks.layers import Reported, conv, zero_if
 from attnzoo.ops.convolution import convolve, convolve_dilated
 
+_LARGEST_HALF = torch.finfo(torch.float16).max
+
 
 class LKA(Block):
     """x · conv 1(dilated depthwise conv 7(depthwise conv 5(x))), which sees 23 × 23 pixels."""
@@ -29,4 +31,7 @@ class LKA(Block):
 
     def forward(self, x: Tensor) -> Tensor:
         wide = convolve_dilated(convolve(self.check(x), self.near), self.far)
-        return x * self.attention(convolve(wide, self.mix))
+        y = x * self.attention(convolve(wide, self.mix))
+        if isinstance(y, Tensor) and y.dtype == torch.float16:  # a square, which overflows from inputs of a few hundred
+            y = y.clamp(-_LARGEST_HALF, _LARGEST_HALF)
+        return y

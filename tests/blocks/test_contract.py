@@ -48,8 +48,7 @@ def test_half_precision_with_large_values(name, dtype, autocast, shape, memory_f
     torch.manual_seed(0)
     block = attnzoo.create(name, shape[1], dtype=torch.float32 if autocast else dtype)
     # Squares of these, and sums over the map, are beyond float16.
-    size = 20 if name == "lka" else 100  # LKA's result is itself a square
-    x = (size * (torch.randn(shape) + 3)).to(dtype).contiguous(memory_format=memory_format).requires_grad_()
+    x = (100 * (torch.randn(shape) + 3)).to(dtype).contiguous(memory_format=memory_format).requires_grad_()
     with torch.autocast("cpu", dtype) if autocast else contextlib.nullcontext():
         y = block(x)
     assert y.isfinite().all() and y.dtype == dtype
