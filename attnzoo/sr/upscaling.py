@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from attnzoo import storage
+from attnzoo.devices import is_out_of_memory
 from attnzoo.progress import track
 from attnzoo.sr import images
 from attnzoo.sr.tiling import check_tile, upscale
@@ -58,8 +59,13 @@ def _run(model: Any, jobs: dict[Path, Path], tile: int | None, max_pixels: int, 
             picture = images.read(source, max_pixels)
             pixels = upscale(model, picture.pixels, tile=tile, colours=picture.colours)
             images.write(replace(picture, pixels=pixels), target)
-        except (ValueError, OSError, MemoryError, FloatingPointError) as error:
+        except (ValueError, OSError, FloatingPointError) as error:
             yield Outcome(source, "failed", message=str(error))
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            cause = str(error).partition("\n")[0] or type(error).__name__
+            yield Outcome(source, "failed", message=f"Memory ran out ({cause}). Lower --tile, or crop the image.")
         else:
             flattened = images.loses_alpha(picture, target)
             yield Outcome(source, "written", target, "put on white: the format has no alpha" if flattened else "")

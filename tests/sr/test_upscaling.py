@@ -154,3 +154,23 @@ def test_nothing_is_overwritten(photographs, tmp_path):
 def test_wrong_arrays(image):
     with pytest.raises(ValueError, match="image must be"):
         sr.upscale(Nearest(), image)
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("CUDA out of memory"), RuntimeError("CUDNN_STATUS_ALLOC_FAILED"), MemoryError()]
+)
+def test_image_that_exhausts_memory_is_marked_and_the_rest_go_on(error, photographs, tmp_path):
+    class Hungry(Nearest):
+        def forward(self, x):
+            if x.shape[2] == 72:
+                raise self.error
+            return super().forward(x)
+
+    model = Hungry()
+    model.error = error
+    outcomes = sr.upscale_files(model, photographs, tmp_path)
+    assert [outcome.status for outcome in outcomes] == ["written"] * 2 + ["failed"] + ["written"] * 5
+    assert "Lower --tile" in outcomes[2].message
+    model.error = RuntimeError("a bug")
+    with pytest.raises(RuntimeError, match="a bug"):
+        sr.upscale_files(model, photographs, tmp_path, overwrite=True)
