@@ -14,6 +14,16 @@ import typer
 from attnzoo.messages import unknown
 from attnzoo.tables import Format, printable
 
+
+def parse_ratio(text: str) -> float:
+    """'0.5' or '1/16'."""
+    numerator, slash, denominator = text.partition("/")
+    try:
+        return float(numerator) / float(denominator if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise typer.BadParameter(f"R is a number or a fraction, such as 0.5 or 1/16; got {text!r}.") from None
+
+
 Model = Annotated[
     str,
     typer.Argument(
@@ -26,7 +36,10 @@ ModelOptions = Annotated[
     typer.Option("--model-option", "-m", metavar="KEY=VALUE", help="An option of the model, such as scale=2."),
 ]
 Inject = Annotated[str | None, typer.Option("--inject", metavar="BLOCK", help="Inject this block first.")]
-Ratio = Annotated[float | None, typer.Option("-R", help="The block's elastic ratio.")]
+Ratio = Annotated[
+    float | None,
+    typer.Option("-R", parser=parse_ratio, metavar="R", help="The block's elastic ratio, such as 1.2 or 1/16."),
+]
 BlockOptions = Annotated[
     list[str] | None,
     typer.Option("--option", "-o", metavar="KEY=VALUE", help="Another option of the block, such as scale=4."),
@@ -94,6 +107,9 @@ def parse_options(pairs: Iterable[str] | None, **named: Any) -> dict[str, Any]:
             raise ValueError(f"Write an option as KEY=VALUE, such as scale=4; got {pair!r}.")
         if key in options:
             raise ValueError(f"The option {key} is given twice. Give it once.")
+        if key == "R":
+            options[key] = parse_ratio(text)
+            continue
         try:
             options[key] = ast.literal_eval(text.capitalize() if text in ("true", "false", "none") else text)
         except (ValueError, SyntaxError):

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from attnzoo.cli import common
-from attnzoo.cli.common import parse_options, parse_shape, split_commas
+from attnzoo.cli.common import parse_options, parse_ratio, parse_shape, split_commas
 
 
 def compare(
@@ -53,7 +53,7 @@ def compare(
     layout = common.output_format(format, as_json)
     for path in save or ():
         plotting.check_output(path, also=plotting.DATA_SUFFIXES)
-    candidates = comparison.candidates(split_commas(blocks), [_ratio(text) for text in split_commas(ratios or "")])
+    candidates = comparison.candidates(split_commas(blocks), [parse_ratio(text) for text in split_commas(ratios or "")])
     choice, recipe = (
         site_choice(targets, exclude, where, [shape] if shape else None),
         parse_options(settings, steps=steps),
@@ -81,11 +81,3 @@ def compare(
     print(result if layout == "table" else result.table(layout))
     for path in save or ():
         result.save(path)
-
-
-def _ratio(text: str) -> float:
-    numerator, _, denominator = text.partition("/")
-    try:
-        return float(numerator) / float(denominator or 1)
-    except (ValueError, ZeroDivisionError):
-        raise ValueError(f"-R takes numbers with commas between, such as 1/16,0.5,1; got {text!r}.") from None

@@ -155,3 +155,11 @@ def test_file_named_like_a_loaded_module(run, tmp_path, monkeypatch):
 def test_missing_extra_gives_its_install_line(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert 'pip install ".[plot]"' in run("bench se --save a.png", 1)
+
+
+def test_ratio_may_be_a_fraction(run):
+    for ratio in ("-R 1/2", "-o R=1/2"):
+        result = run(f"profile {TINY} --inject se {ratio} --json")
+        assert result["params"] - result["baseline"]["params"] == 2 * 76
+    for command in (f"profile {TINY}", "bench se", f"compare {TINY}", f"maps {TINY} a.png", "train gran --data demo"):
+        assert "such as 0.5 or 1/16; got '1/0'" in run(f"{command} -R 1/0", 2)
