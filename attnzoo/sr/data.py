@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +10,8 @@ from torch import Tensor
 
 from attnzoo import storage
 from attnzoo.messages import first_few
-from attnzoo.progress import track
 from attnzoo.sr.pairs import Pair
+from attnzoo.sr.processes import Processes
 from attnzoo.sr.recipes import Recipe
 
 
@@ -28,15 +27,11 @@ class Batches(torch.utils.data.Dataset):
         self._pairs, self._cache, self._recipe, self._scale, self._share = pairs, cache, recipe, scale, share
         self._patch = recipe.patch
 
-    def prepare(self, progress: bool) -> None:
+    def prepare(self, processes: Processes, progress: bool) -> None:
         """Decode whatever the cache lacks."""
         self._cache.mkdir(parents=True, exist_ok=True)
-        pool = ThreadPoolExecutor(min(8, torch.get_num_threads()))
-        try:
-            decoding = [pool.submit(self._decode, index) for index in range(len(self._pairs))]
-            sides = [future.result() for future in track(decoding, "Decoding", progress)]
-        finally:
-            pool.shutdown(cancel_futures=True)
+        threads = min(8, torch.get_num_threads())
+        sides = processes.map(self._decode, range(len(self._pairs)), "Decoding" if progress else "", threads)
         if small := [pair.high.name for pair, side in zip(self._pairs, sides, strict=True) if side < self._patch]:
             treatment = "used at their own size" if self._recipe.batch_size == 1 else "mirrored to fill one"
             warnings.warn(

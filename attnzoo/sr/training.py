@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from attnzoo import storage
-from attnzoo.devices import as_device
 from attnzoo.messages import import_extra, unknown
 from attnzoo.progress import progress_bar
 from attnzoo.sr import checkpoints
@@ -23,6 +22,7 @@ from attnzoo.sr.data import Batches
 from attnzoo.sr.evaluation import load_for_scoring, score_pair
 from attnzoo.sr.models import Network, create_model, default_recipe
 from attnzoo.sr.pairs import Pair, find_pairs
+from attnzoo.sr.processes import Processes
 from attnzoo.sr.recipes import RECIPES, Recipe
 from attnzoo.sr.run_folder import RunFolder
 from attnzoo.tables import printable
@@ -80,13 +80,20 @@ def train(
         raise ValueError("Resuming needs the run's folder. Pass --out.")
     training_pairs, validation_pairs = _split(find_pairs(data, scale, low_res), val, val_low_res, scale)
     plan = plan.resolve(len(training_pairs), scale)
-    accelerator = _accelerator(as_device(device), plan)
+    processes = Processes(device)
+    _autocast_type(processes.device, plan)
+    import_extra("tensorboard", "sr")
+    if plan.batch_size % processes.count:
+        raise ValueError(
+            f"{processes.count} processes cannot share a batch of {plan.batch_size}. "
+            f"Set batch_size to a multiple of {processes.count}."
+        )
     folder = RunFolder.unused(f"{name}-x{scale}") if out is None else RunFolder(out)
     folder.check(resume)
-    accelerator.wait_for_everyone()  # until all have seen the folder as it was
-    with folder.claimed(resume) if accelerator.is_main_process else contextlib.nullcontext():
-        run = _Run(accelerator, folder, plan, config, training_pairs, validation_pairs, progress)
-        return run.finish((0 if accelerator.device.type == "cpu" else 4) if workers is None else workers)
+    processes.wait()  # until all have seen the folder as it was
+    with processes.on_device(), folder.claimed(resume) if processes.is_main else contextlib.nullcontext():
+        run = _Run(processes, folder, plan, config, training_pairs, validation_pairs, progress)
+        return run.finish((0 if processes.device.type == "cpu" else 4) if workers is None else workers)
 
 
 def _split(pairs: list[Pair], val: Any, val_low_res: Any, scale: int) -> tuple[list[Pair], list[Pair]]:
@@ -100,27 +107,17 @@ def _split(pairs: list[Pair], val: Any, val_low_res: Any, scale: int) -> tuple[l
     return [pair for pair in pairs if pair not in held_out], held_out
 
 
-def _accelerator(device: torch.device, recipe: Recipe) -> Any:
-    precision = recipe.precision
-    if precision == "auto":
-        precision = "fp16" if device.type == "cuda" else "fp32"
-    if precision == "fp16" and device.type == "cpu":
+def _autocast_type(device: torch.device, recipe: Recipe) -> torch.dtype | None:
+    if recipe.precision == "fp16" and device.type == "cpu":
         raise ValueError("precision=fp16 needs a GPU. On the CPU use fp32 or bf16.")
-    accelerate = import_extra("accelerate", "sr")
-    import_extra("tensorboard", "sr")
-    accelerator = accelerate.Accelerator(mixed_precision=precision.replace("fp32", "no"), cpu=device.type == "cpu")
-    if recipe.batch_size % accelerator.num_processes:
-        raise ValueError(
-            f"{accelerator.num_processes} processes cannot share a batch of {recipe.batch_size}. "
-            f"Set batch_size to a multiple of {accelerator.num_processes}."
-        )
-    return accelerator
+    automatic = torch.float16 if device.type == "cuda" else None
+    return {"auto": automatic, "fp32": None, "fp16": torch.float16, "bf16": torch.bfloat16}[recipe.precision]
 
 
 class _Run:
     def __init__(
         self,
-        accelerator: Any,
+        processes: Processes,
         folder: RunFolder,
         recipe: Recipe,
         config: dict[str, Any],
@@ -128,38 +125,37 @@ class _Run:
         validation: list[Pair],
         progress: bool,
     ) -> None:
-        self.accelerator, self.folder, self.recipe = accelerator, folder, recipe
-        self.progress = progress and accelerator.is_main_process
-        rank, processes, scale = accelerator.process_index, accelerator.num_processes, config["scale"]
+        self.processes, self.folder, self.recipe = processes, folder, recipe
+        self.progress = progress and processes.is_main
+        rank, count, scale = processes.rank, processes.count, config["scale"]
         self.validation = validation
         for pair in validation:  # a bad file must not wait for the first validation
             load_for_scoring(pair, scale, recipe.protocol)
-        self.batches = Batches(training, folder.cache, recipe, scale, range(rank, recipe.batch_size, processes))
+        self.batches = Batches(training, folder.cache, recipe, scale, range(rank, recipe.batch_size, count))
         self.state: dict[str, Any] = {"step": 0, "best": None, "scaler": None, "recipe": dataclasses.asdict(recipe)}
         self.state["data"] = _fingerprint(training + validation)
         torch.manual_seed(recipe.seed)
         self.network: Network = create_model(**config)
         moments = self._restore(config) if folder.last.exists() else {}
-        if processes > 1 and accelerator.device.type == "cuda":
-            nn.SyncBatchNorm.convert_sync_batchnorm(self.network)
-        self.network.to(accelerator.device).train()
+        self.model = processes.replicate(self.network.train(), all_used=True)
         self.adam = torch.optim.Adam(self.network.parameters(), recipe.lr, eps=recipe.eps, fused=True)
         state: dict[int, dict[str, Tensor]] = {}
         for key, tensor in moments.items():
             index, _, part = key.partition(".")
             state.setdefault(int(index), {})[part] = tensor
         self.adam.load_state_dict({**self.adam.state_dict(), "state": state})
-        self.model, self.optimiser = accelerator.prepare(self.network, self.adam)
-        if accelerator.scaler is not None and self.state["scaler"]:
-            accelerator.scaler.load_state_dict(self.state["scaler"])
+        self.autocast = _autocast_type(processes.device, recipe)
+        self.scaler = torch.GradScaler(processes.device.type, enabled=self.autocast == torch.float16)
+        if self.state["scaler"]:
+            self.scaler.load_state_dict(self.state["scaler"])
 
     def finish(self, workers: int) -> TrainingResult:
-        accelerator, steps = self.accelerator, self.recipe.steps or 0
+        processes, steps = self.processes, self.recipe.steps or 0
         if self.state["step"] < steps:
             self._prepare()
             self._loop(steps, workers)
-        accelerator.wait_for_everyone()
-        if accelerator.is_local_main_process:
+        processes.wait()
+        if processes.is_main:
             self.folder.drop_cache()
         best = self.state["best"]
         return TrainingResult(self.folder.best, self.folder.last, steps, best["step"], best["psnr"], best["ssim"])
@@ -180,22 +176,22 @@ class _Run:
 
     def _prepare(self) -> None:
         is_new = not self.folder.last.exists()
-        self.accelerator.wait_for_everyone()
+        self.processes.wait()
         if is_new:
             self._save_last()  # from here on the folder is a run, whenever it is killed
         try:
-            with self.accelerator.main_process_first():
-                if self.accelerator.is_local_main_process:
-                    self.batches.prepare(self.progress)
+            self.batches.prepare(self.processes, self.progress)
         except ValueError:
-            if self.state["step"] == 0:  # nothing is lost, and the mended data can start afresh
+            if (
+                self.state["step"] == 0 and self.processes.is_main
+            ):  # nothing is lost, and the mended data can start afresh
                 self.folder.drop_cache()
                 self.folder.last.unlink(missing_ok=True)
             raise
 
     def _loop(self, steps: int, workers: int) -> None:
         first, every = self.state["step"], self.recipe.validate_steps or steps
-        on_gpu = self.accelerator.device.type == "cuda"
+        on_gpu = self.processes.device.type == "cuda"
         loader = torch.utils.data.DataLoader(
             self.batches, batch_size=None, sampler=range(first, steps), num_workers=workers, pin_memory=on_gpu
         )
@@ -203,7 +199,7 @@ class _Run:
             bar = stack.enter_context(progress_bar(self.progress))
             task = bar.add_task("Training", total=steps, completed=first)
             log = None
-            if self.accelerator.is_main_process:
+            if self.processes.is_main:
                 writer = import_extra("torch.utils.tensorboard", "sr").SummaryWriter
                 log = stack.enter_context(writer(self.folder.logs, purge_step=first + 1))
             losses = []
@@ -223,44 +219,47 @@ class _Run:
                         print(printable(f"{self.folder.path}: step {done} of {steps}, {shown}"), file=sys.stderr)
 
     def _step(self, step: int, low: Tensor, high: Tensor) -> float:
-        accelerator = self.accelerator
+        processes = self.processes
         # A user's block may draw random numbers, which must not depend on where a run resumed.
-        torch.manual_seed(hash((self.recipe.seed, step, accelerator.process_index)) % 2**63)
-        low, high = (batch.to(accelerator.device, non_blocking=True) / 255 for batch in (low, high))
+        torch.manual_seed(hash((self.recipe.seed, step, processes.rank)) % 2**63)
+        low, high = (batch.to(processes.device, non_blocking=True) / 255 for batch in (low, high))
         for group in self.adam.param_groups:
             group["lr"] = self.recipe.rate(step)
-        loss = (F.l1_loss if self.recipe.loss == "l1" else F.mse_loss)(self.model(low), high)
-        value = accelerator.reduce(loss.detach(), "sum").item() / accelerator.num_processes
+        with torch.autocast(processes.device.type, self.autocast) if self.autocast else contextlib.nullcontext():
+            result = self.model(low)
+        loss = (F.l1_loss if self.recipe.loss == "l1" else F.mse_loss)(result.float(), high)
+        value = processes.mean(loss)
         if not math.isfinite(value):
             raise self._diverged(f"The loss is {value} at step {step + 1}")
-        accelerator.backward(loss)
-        self.optimiser.step()
-        self.optimiser.zero_grad()
+        self.scaler.scale(loss).backward()
+        self.scaler.step(self.adam)
+        self.scaler.update()
+        self.adam.zero_grad()
         return value
 
     def _validate_and_save(self) -> dict[str, float]:
-        accelerator, protocol = self.accelerator, self.recipe.protocol
-        scores = torch.zeros(len(self.validation), 2)
-        for index in range(accelerator.process_index, len(self.validation), accelerator.num_processes):
-            pair = load_for_scoring(self.validation[index], self.network.scale, protocol)
+        processes, protocol = self.processes, self.recipe.protocol
+
+        def score(pair: Pair) -> tuple[float, float]:
             try:
-                scores[index] = torch.tensor(score_pair(self.network, pair, protocol))
-            except FloatingPointError:  # every process must reach the sum below
-                scores[index] = math.nan
-        psnr, ssim = accelerator.reduce(scores.to(accelerator.device), "sum").mean(0).tolist()
+                return score_pair(self.network, load_for_scoring(pair, self.network.scale, protocol), protocol)
+            except FloatingPointError:
+                return math.nan, math.nan
+
+        psnr, ssim = torch.tensor(processes.map(score, self.validation)).mean(0).tolist()
         if math.isnan(psnr) or not all(parameter.isfinite().all() for parameter in self.network.parameters()):
             raise self._diverged(f"The network is no longer finite at step {self.state['step']}")
         merit = psnr + ssim * (self.recipe.best_by == "psnr+ssim")
         if self.state["best"] is None or merit > self.state["best"]["merit"]:
             self.state["best"] = {"step": self.state["step"], "psnr": psnr, "ssim": ssim, "merit": merit}
-            if accelerator.is_main_process:  # before `last`, so that a resumed run writes it again
+            if processes.is_main:  # before `last`, so that a resumed run writes it again
                 checkpoints.write(self.network, self.folder.best, self.state, {})
         self._save_last()
         return {"psnr": psnr, "ssim": ssim}
 
     def _save_last(self) -> None:
-        if self.accelerator.is_main_process:
-            self.state["scaler"] = self.accelerator.scaler and self.accelerator.scaler.state_dict()
+        if self.processes.is_main:
+            self.state["scaler"] = self.scaler.state_dict() or None
             parts = self.adam.state_dict()["state"]
             moments = {f"{index}.{part}": tensor for index in parts for part, tensor in parts[index].items()}
             checkpoints.write(self.network, self.folder.last, self.state, moments)

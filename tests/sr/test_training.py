@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from attnzoo import sr, storage
 from attnzoo.sr.data import Batches
 from attnzoo.sr.pairs import find_pairs
+from attnzoo.sr.processes import Processes
 from attnzoo.sr.run_folder import RunFolder
 from attnzoo.sr.seeds import verdicts
 
@@ -137,7 +139,7 @@ def test_damaged_image_is_named_and_the_folder_can_be_used_again(photographs, tm
 def test_patches_line_up_under_augmentation_and_mirroring(photographs, tmp_path, patch, recwarn):
     recipe = sr.RECIPES["quick"].override(patch=patch)
     batches = Batches(find_pairs(photographs, 2), tmp_path, recipe, 2, range(8))
-    batches.prepare(progress=False)
+    batches.prepare(Processes("cpu"), progress=False)
     assert any("8 of 8 images are smaller" in str(warning.message) for warning in recwarn) == (patch == 60)
     for low, high in zip(*(batch.permute(0, 2, 3, 1).numpy() for batch in batches[3]), strict=True):
         assert low.shape == (patch, patch, 3)
@@ -163,3 +165,28 @@ def test_noise_is_never_ranked():
         "lower",
     ]
     assert verdicts([[30.0, 30.01], [31.0, 31.01]]) == ["lower", "best"]
+
+
+def test_the_chosen_gpu_is_used(photographs, tmp_path, monkeypatch):
+    train(photographs, tmp_path / "first", steps=1)  # an earlier run must not decide
+    seen = []
+
+    def move(module, device):
+        seen.append(device)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("attnzoo.sr.processes.as_device", torch.device)
+    monkeypatch.setattr(torch.accelerator, "device_index", lambda index: seen.append(index) or contextlib.nullcontext())
+    monkeypatch.setattr(sr.Network, "to", move)
+    with pytest.raises(KeyboardInterrupt):
+        sr.train("tiny_sr", photographs, tmp_path / "second", model_options=MODEL, device="cuda:1")
+    assert seen == [1, torch.device("cuda:1")]
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match="cannot all use cuda:1"):
+        Processes("cuda:1")
+
+
+def test_each_run_has_its_own_precision_and_validates_as_eval_does(photographs, tmp_path):
+    plain, half = (train(photographs, tmp_path / p, steps=3, val=photographs, precision=p) for p in ("fp32", "bf16"))
+    assert plain.psnr != half.psnr
+    assert half.psnr == pytest.approx(sr.evaluate(sr.load_model(half.best), photographs).psnr, abs=1e-5)
