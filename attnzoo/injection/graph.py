@@ -1,7 +1,6 @@
 """The data flow of one forward pass."""
 
 import math
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,47 +8,15 @@ from torch import Tensor, nn
 
 from attnzoo import compat
 from attnzoo.blocks.base import Block
+from attnzoo.injection import adapters
 from attnzoo.injection.causality import CausalityWatch
+from attnzoo.injection.nodes import PERMUTES, RESHAPES, Call, Node, node_of
 from attnzoo.tracing.operators import Observer, tensors_in
 
-PERMUTES = {"permute", "transpose", "t", "movedim", "moveaxis", "swapaxes", "swapdims", "mT", "numpy_T"}
-RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
 _PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "tensordot"}
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _SHAPE_ONLY = {"empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"}
 _FIRST_ARGUMENT_ONLY = {"view_as", "reshape_as", "expand_as", "type_as", "to"}
-
-
-@dataclass(eq=False, slots=True)
-class Call:
-    """One call of a module. It made the nodes from `start` up to `end`."""
-
-    path: str
-    start: int
-    in_block: bool = False
-    end: int = 0
-    is_sequential: bool = False
-    outputs: list[tuple[int | None, "Node"]] = field(default_factory=list)
-    """Each tensor returned, with its place if the output is a tuple or list."""
-
-
-@dataclass(eq=False, slots=True)
-class Node:
-    """A tensor that depends on the model's input."""
-
-    index: int
-    operator: str
-    parents: list["Node"]
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    owner: Call | None
-    weighted: bool = False
-    """Made by a convolution or a linear layer."""
-    channel_axis: int | None = None
-    from_convolution: bool = False
-    """Still laid out as a convolution left it, so the batch comes first."""
-    returned_by: list[tuple[Call, int | None]] = field(default_factory=list)
-    """Innermost first."""
 
 
 class Graph(Observer):
@@ -76,15 +43,17 @@ class Graph(Observer):
         self.calls.setdefault(path, []).append(self._stack[-1])
 
     def leave(self, path: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-        idle = isinstance(output, Tensor) and args and output is args[0] and _node(output) is not None
+        idle = isinstance(output, Tensor) and args and output is args[0] and node_of(output) is not None
         if idle and len(self.nodes) == self._stack[-1].start and not isinstance(module, nn.Identity | nn.Sequential):
             output = torch.ops.aten.alias(output)  # drop-path does nothing in eval mode, but is still there
         while (call := self._stack.pop()).path != path:  # the model caught an error of its own
             pass
+        if adapters.is_wrapper(module):
+            self._as_one_layer(call, args, output)
         call.end, call.is_sequential = len(self.nodes), isinstance(module, nn.Sequential)
         places = enumerate(output) if type(output) in (tuple, list) else [(None, output)]
         for place, value in places:
-            if isinstance(value, Tensor) and (node := _node(value)) is not None:
+            if isinstance(value, Tensor) and (node := node_of(value)) is not None:
                 call.outputs.append((place, node))
                 node.returned_by.append((call, place))
         return output
@@ -94,7 +63,7 @@ class Graph(Observer):
         if name in _SHAPE_ONLY or name.startswith("new_"):
             return
         sources = args[:1] if name in _FIRST_ARGUMENT_ONLY else (*args, *kwargs.values())
-        parents = [node for tensor in tensors_in(sources) if (node := _node(tensor)) is not None]
+        parents = [node for tensor in tensors_in(sources) if (node := node_of(tensor)) is not None]
         self.causality.operator(name, args, kwargs, output, dependent=bool(parents))
         if "dropout" in name and parents and output is args[0]:
             self._add(output, name, parents)
@@ -109,20 +78,34 @@ class Graph(Observer):
         for tensor in tensors_in([output]):
             node = self._add(tensor, name, parents)
             _describe(node, args)
-            if name in ("add", "addcmul") and len(parents) == 2 and _node(args[0]) is not None:
+            if name in ("add", "addcmul") and len(parents) == 2 and node_of(args[0]) is not None:
                 self._note_sum(node)
         if compat.is_mutable(operator) and isinstance(args[0], Tensor):
             self._write_through(args[0])
 
+    def _as_one_layer(self, call: Call, args: tuple[Any, ...], output: Any) -> None:
+        """Forget what happened inside `call`."""
+        while self.sums and self.sums[-1][0].index >= call.start:
+            self.sums.pop()
+        inside = self.nodes[call.start :]
+        for node in inside:
+            node.returned_by.clear()
+        sources = [node for tensor in tensors_in(args) if (node := node_of(tensor)) is not None]
+        if isinstance(output, Tensor) and len(sources) == 1 and (made := node_of(output)) in inside:
+            assert made is not None
+            adapters.merge(made, sources[0], weighted=any(node.weighted for node in inside))
+
     def _note_sum(self, node: Node) -> None:
         a, b = node.parents
-        if a.shape == b.shape and a is not b and node.owner is not None and not node.owner.in_block:
+        if (source := adapters.low_rank_source(a, b) or adapters.low_rank_source(b, a)) is not None:
+            adapters.merge(node, source, weighted=True)
+        elif a.shape == b.shape and a is not b and node.owner is not None and not node.owner.in_block:
             self.sums.append((node, a, b))
 
     def _write_through(self, view: Tensor) -> None:
         """Writing into a view changes the tensor that it looks at."""
         if (base := view.__dict__.get("_base_tensor")) is not None:
-            parents = [node for node in (_node(base), _node(view)) if node is not None]
+            parents = [node for node in (node_of(base), node_of(view)) if node is not None]
             _describe(self._add(base, "write", parents), ())
 
     def _add(self, tensor: Tensor, operator: str, parents: list[Node]) -> Node:
@@ -143,10 +126,6 @@ class Graph(Observer):
         elif name in _RECURRENT:
             batch_first = args[-1] is True
             self.mixed_lengths.append((args[0].shape[batch_first],))
-
-
-def _node(tensor: Tensor) -> Node | None:
-    return tensor.__dict__.get("_graph_node")
 
 
 def _describe(node: Node, args: tuple[Any, ...]) -> None:

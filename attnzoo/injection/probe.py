@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from attnzoo.injection.graph import Call, Graph, Node
+from attnzoo.injection.graph import Graph
+from attnzoo.injection.nodes import Call, Node
 from attnzoo.injection.places import Place
 from attnzoo.injection.residuals import Residual, branch_ends
 from attnzoo.tracing.inputs import as_inputs, guess_inputs

@@ -4,12 +4,12 @@ import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from attnzoo.injection.graph import PERMUTES, RESHAPES, Graph, Node, carry_axis
+from attnzoo.injection.graph import Graph, carry_axis
+from attnzoo.injection.nodes import COPIES, Node
 
 _MOST_LAYERS_ON_A_SKIP = 2
 _SPLITS = {"split", "split_with_sizes", "chunk", "unbind", "tensor_split"}
-_COPIES = PERMUTES | RESHAPES | {"alias", "clone", "contiguous", "to", "type_as", "detach"}
-_MOVES = _COPIES | {"slice", "narrow", "roll", "pad", "expand", "expand_as"}
+_MOVES = COPIES | {"slice", "narrow", "roll", "pad", "expand", "expand_as"}
 
 
 @dataclass(eq=False)
@@ -89,7 +89,7 @@ def _is_residual(fork: Node, skip: _Path, branch: _Path, inside: list[Residual])
     if any(map(_is_attention, skip.nodes)):
         return False  # a term added to an attention result
     parallel = sum(node.weighted for node in branch.nodes) > 1
-    if branch.layers == 1 and (parallel or any(node.operator not in _COPIES for node in skip.nodes)):
+    if branch.layers == 1 and (parallel or any(node.operator not in COPIES for node in skip.nodes)):
         return False  # parallel forms of one convolution, to be merged for inference
     if skip.layers and branch.enlarges() and not skip.enlarges():
         return False  # a pyramid's lateral connection

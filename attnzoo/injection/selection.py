@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from attnzoo.injection.adapters import is_wrapper
 from attnzoo.injection.attachment import CHILD
 from attnzoo.messages import first_few, suggest
 
@@ -35,7 +36,8 @@ def select(model: nn.Module, selector: Selector | None, argument: str) -> list[s
                 f"{argument}={shown} matches no module.{hint} Patterns match whole names from "
                 f"model.named_modules(), with * for any text; here: {first_few(filter(None, modules), 6)}."
             )
-        matched |= found
+        # A name or class from inside an adapted layer stands for that layer.
+        matched |= {_outermost_wrapper(path, modules) for path in found} if argument == "targets" else found
     return [path for path in modules if path in matched]
 
 
@@ -50,6 +52,10 @@ def lineage(path: str) -> Iterator[str]:
 def within(path: str, roots: set[str]) -> bool:
     """Whether the module at `path` is one of `roots`, or inside one."""
     return not roots.isdisjoint(lineage(path))
+
+
+def _outermost_wrapper(path: str, modules: dict[str, nn.Module]) -> str:
+    return next((above for above in reversed(list(lineage(path))) if is_wrapper(modules[above])), path)
 
 
 def _as_test(rule: Any, argument: str) -> Callable[[str, nn.Module], bool]:
