@@ -15,7 +15,7 @@ from torch import Tensor
 
 from attnzoo.messages import first_few
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 StrPath = str | os.PathLike[str]
 
@@ -37,17 +37,20 @@ def check_writable(path: StrPath) -> None:
 
 @contextlib.contextmanager
 def atomic(path: StrPath) -> Iterator[Path]:
-    """A temporary name to write to. It replaces `path` on success, so no reader sees half a file."""
+    """A temporary name to write to. It replaces `path` on success, so no reader sees half a file.
+
+    A file that was there keeps its permissions, and a symbolic link keeps pointing at it.
+    """
+    path = Path(path).resolve() if Path(path).is_symlink() else Path(path)
     check_writable(path)
-    path = Path(path)
     temporary = path.with_name(f".{secrets.token_hex(4)}.partial{path.suffix}")
     try:
-        temporary.touch()
-        usual_mode = temporary.stat().st_mode
+        temporary.touch(0o600 if path.exists() else 0o666)
+        mode = (path if path.exists() else temporary).stat().st_mode
         yield temporary
-        temporary.chmod(usual_mode)  # safetensors makes its files private
         with temporary.open("r+b") as file:
             os.fsync(file.fileno())
+        temporary.chmod(mode)  # safetensors makes its files private
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
@@ -78,7 +81,20 @@ def write(path: StrPath, kind: str, description: dict[str, Any], tensors: Mappin
 def read(path: StrPath, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The description and the tensors, on the CPU. Nothing in the file is executed."""
     with _opened(path) as file:
-        return _description(path, file.metadata(), kind), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        description = _description(path, file.metadata(), kind)
+    return description, read_tensors(path)
+
+
+def read_tensors(path: StrPath) -> dict[str, Tensor]:
+    """The tensors of any safetensors file. They are copies, since Windows cannot replace a file that is mapped."""
+    with _opened(path) as file:
+        return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+
+
+def is_ours(path: StrPath) -> bool:
+    """Whether a safetensors file has attnzoo's description."""
+    with _opened(path) as file:
+        return _METADATA_KEY in (file.metadata() or {})
 
 
 def describe(path: StrPath, kind: str) -> dict[str, Any]:
@@ -122,8 +138,12 @@ def mismatch(saved: Mapping[str, Any], present: Mapping[str, Any]) -> str | None
 
 
 def shapes(tensors: Mapping[str, Any]) -> dict[str, list[int]]:
-    """Each tensor's shape."""
-    return {name: list(tensor.shape) for name, tensor in tensors.items() if isinstance(tensor, torch.Tensor)}
+    """Each tensor's shape. Extra state is left out: it has no fixed size, and its module checks it."""
+    return {
+        name: list(tensor.shape)
+        for name, tensor in tensors.items()
+        if isinstance(tensor, torch.Tensor) and not name.endswith("_extra_state")
+    }
 
 
 def _description(path: StrPath, metadata: dict[str, str] | None, kind: str) -> dict[str, Any]:

@@ -79,7 +79,7 @@ def test_unnamed_factory_is_asked_for(tmp_path):
         (lambda path: path.write_bytes(b""), {}, "truncated"),
         (lambda path: torch.save({}, path), {}, "not a safetensors file"),
         (lambda path: safetensors.torch.save_file({"a": X}, path), {}, "not saved by attnzoo"),
-        (lambda path: rewrite(path, lambda d, t: d.update(format_version=2)), {}, "version 2.*Upgrade"),
+        (lambda path: rewrite(path, lambda d, t: d.update(format_version=99)), {}, "version 99.*Upgrade"),
         (lambda path: rewrite(path, lambda d, t: d.pop("sites")), {}, "damaged"),
         (lambda path: rewrite(path, lambda d, t: t.pop("head.bias")), {}, "the file lacks head.bias"),
         (lambda path: rewrite(path, lambda d, t: d["sites"][1].update(block="mine")), {}, "registers it"),
