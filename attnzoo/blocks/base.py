@@ -2,10 +2,13 @@
 
 import math
 import numbers
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+
+from attnzoo.blocks.records import differing_options
 
 Device = torch.device | str | int | None
 
@@ -32,7 +35,50 @@ class Block(nn.Module):
 
     def check(self, x: Tensor) -> Tensor:
         """Return `x`, or raise if it is not a map with this block's channels."""
+        if type(x) is Tensor and not torch.jit.is_tracing() and x.ndim == 4:
+            if x.shape[1] == self.channels:
+                return x
+            if x.shape[1] == self._weights_channels():
+                self.follow_pruning(x.shape[1])
         return _check_map(x, self.channels, type(self).__name__)
+
+    def follow_pruning(self, channels: int) -> None:
+        """Take maps of `channels` from now on. A pruning tool resizes the layers, but does not know this count."""
+        before = self.channels
+        for block in self.modules():
+            if isinstance(block, Block) and block.channels == before:
+                block.channels = channels
+
+    def _weights_channels(self) -> int | None:
+        """What the first layer takes, unless that is one or two pooled statistics."""
+        first = next((layer for layer in self.modules() if isinstance(layer, nn.Linear | nn.Conv2d)), None)
+        channels = first.in_features if isinstance(first, nn.Linear) else getattr(first, "in_channels", 0)
+        return channels if channels > 2 else None
+
+    def reset_parameters(self) -> None:
+        """Initialise the block again. One built with `identity=True` is a no-op afterwards."""
+        for layer in _layers_first(self):
+            layer.reset_parameters()  # type: ignore[operator]
+        self._mark_identity()
+
+    def _mark_identity(self) -> None:
+        for name, buffer in self.named_buffers():
+            if name.endswith(_IDENTITY_KEY):
+                buffer.fill_(1)  # `to_empty` leaves anything there
+
+    @property
+    def _is_hf_initialized(self) -> bool:
+        return self.__dict__.get("_is_hf_initialized", False)
+
+    @_is_hf_initialized.setter
+    def _is_hf_initialized(self, done: bool) -> None:
+        """transformers sets this once it has given its own start to the layers that a checkpoint lacked."""
+        if done and not self._is_hf_initialized:
+            for layer in _layers_first(self):
+                if not any(getattr(weight, "_is_hf_initialized", False) for weight in layer.parameters()):
+                    layer.reset_parameters()  # type: ignore[operator]
+            self._mark_identity()
+        self.__dict__["_is_hf_initialized"] = done
 
     def extra_repr(self) -> str:
         return f"{self.channels}, identity=True" if self.identity else str(self.channels)
@@ -42,11 +88,30 @@ class Block(nn.Module):
         saved_as_identity = prefix + _IDENTITY_KEY in state_dict
         if saved_as_identity != self.identity and any(key.startswith(prefix) for key in state_dict):
             errors = rest[-1]  # unlike unexpected keys, these are raised with strict=False too
-            errors.append(
-                f"The weights of {prefix.rstrip('.') or type(self).__name__} were saved with "
-                f"identity={saved_as_identity} and mean something else with identity={self.identity}. "
-                f"Create or inject the block with identity={saved_as_identity}."
-            )
+            # An injected block's record would have told the two apart.
+            may_be_partial = "attnzoo." in prefix or any(isinstance(v, nn.Parameter) for v in state_dict.values())
+            errors.append(_other_start(prefix.rstrip(".") or type(self).__name__, self.identity, may_be_partial))
+
+
+def _other_start(block: str, identity: bool, may_be_partial: bool) -> str:
+    if identity and may_be_partial:
+        return (
+            f"The weights of {block} lack the buffer {_IDENTITY_KEY}, which says that they belong to identity=True. "
+            "If only parameters were saved, add the block's buffers from its state_dict(). "
+            "Otherwise create or inject the block with identity=False."
+        )
+    return str(differing_options(block, {"identity": not identity}, {"identity": identity}))
+
+
+def _layers_first(module: nn.Module) -> Iterator[nn.Module]:
+    """What can be reset inside `module`, each before its parent. Blocks that only reset their layers are left out."""
+    for child in module.children():
+        yield from _layers_first(child)
+        if hasattr(child, "reset_parameters") and getattr(type(child), "reset_parameters", None) is not _RESET:
+            yield child
+
+
+_RESET = Block.reset_parameters
 
 
 def _check_map(x: Tensor, channels: int, block: str) -> Tensor:
