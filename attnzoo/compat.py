@@ -5,7 +5,7 @@ every operation takes its reference form. The others raise when they are used.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -113,6 +113,42 @@ def forward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
     return module._forward_hooks
 
 
+def hook_takes_keywords(module: nn.Module, key: int) -> bool:
+    """Whether a forward hook or pre-hook was registered `with_kwargs`."""
+    return key in module._forward_hooks_with_kwargs or key in module._forward_pre_hooks_with_kwargs
+
+
+def forward_pre_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    """The module's own table of forward pre-hooks."""
+    return module._forward_pre_hooks
+
+
+def sequence_number() -> int:
+    """The number that autograd will give to this thread's next node."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    """The sequence number of the node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    """An assertion that compiled and exported graphs keep."""
+    torch._assert_async(condition, message)
+
+
+def is_fx_tracing() -> bool:
+    """Whether torch.fx is tracing symbolically. `torch.fx._symbolic_trace.is_fx_tracing` logs a warning."""
+    return bool(torch.fx._symbolic_trace.is_fx_symbolic_tracing())
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether calling `module` enters torch.compile."""
+    return module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
+
+
 def is_view(tensor: Tensor) -> bool:
     """Whether autograd regards `tensor` as a view of another."""
     return tensor._is_view()
@@ -144,12 +180,19 @@ def is_mutable(operator: Any) -> bool:
     return operator._schema.is_mutable
 
 
-def writes_first_argument(operator: Any) -> bool:
-    """Whether an operator works in place on one tensor."""
-    if not is_mutable(operator):
-        return False
-    first = operator._schema.arguments[0]
-    return first.alias_info is not None and first.alias_info.is_write and str(first.type) == "Tensor"
+def written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator may write to: tensors, or lists of them."""
+    return [args[index] if index < len(args) else kwargs.get(name) for index, name in _written_arguments(operator)]
+
+
+@functools.cache
+def _written_arguments(operator: Any) -> list[tuple[int, str]]:
+    return [
+        (index, argument.name)
+        for index, argument in enumerate(operator._schema.arguments)
+        # The norms do not declare that they update their statistics.
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name in ("running_mean", "running_var")
+    ]
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from attnzoo import compat
 from attnzoo.blocks.base import Block
 from attnzoo.injection import adapters
+from attnzoo.injection.attachment import attachments
 from attnzoo.injection.causality import CausalityWatch
 from attnzoo.injection.nodes import PERMUTES, RESHAPES, Call, Node, node_of
 from attnzoo.tracing.operators import Observer, tensors_in
@@ -31,6 +32,10 @@ class Graph(Observer):
         self.causality = CausalityWatch()
         self._blocks = {path for path, module in model.named_modules() if isinstance(module, Block)}
         self._stack: list[Call] = []
+
+    def prepare(self, twin: nn.Module) -> None:
+        for _, _, attachment in attachments(twin):
+            attachment.enabled = False
 
     def start(self, inputs: list[Tensor], constants: list[Tensor]) -> None:
         self.causality.inspect(constants)

@@ -21,8 +21,6 @@ _REMEDY = "Give the input that it takes: a shape such as (1, 3, 224, 224), or ex
 
 
 class _Counter(Observer):
-    runs_attention = True
-
     def __init__(self) -> None:
         self.costs: dict[tuple[str, str], Cost] = defaultdict(Cost)
         self.uncounted: Counter[str] = Counter()

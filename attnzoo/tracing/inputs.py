@@ -29,6 +29,10 @@ class Inputs:
     def map(self, function: Callable[[Tensor], Tensor]) -> "Inputs":
         return Inputs(*tree_map_only(Tensor, function, (self.args, self.kwargs)))
 
+    def map_objects(self, function: Callable[[Any], Any]) -> "Inputs":
+        """Like `map`, for every leaf that is no tensor."""
+        return Inputs(*tree_map_only(lambda leaf: not isinstance(leaf, Tensor), function, (self.args, self.kwargs)))
+
     def __str__(self) -> str:
         return ", ".join(str(tuple(tensor.shape)) for tensor in self.tensors())
 

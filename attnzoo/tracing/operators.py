@@ -16,8 +16,8 @@ _META = torch.device("meta")
 class Observer:
     """What a dry run reports to. Operators arrive as the model calls them: `linear`, not `addmm`."""
 
-    runs_attention = False
-    """Whether the blocks that `inject` attached take part."""
+    def prepare(self, twin: nn.Module) -> None:
+        """The twin is built, and may be changed."""
 
     def start(self, inputs: list[Tensor], constants: list[Tensor]) -> None:
         """The run begins. `constants` are the real buffers and example tensors."""
@@ -60,7 +60,9 @@ class Interceptor(compat.TorchDispatchMode):
         super().__init__()
         self.observer = observer
         self.made: list[weakref.ref[Tensor]] = []
-        self._writable = {compat.storage_id(tensor) for tensor in own}
+        self._writable = _storages(own)
+        self._copies: dict[int, torch.UntypedStorage] = {}
+        self._originals: list[Tensor] = []
         self._known_results: dict[Any, Any] = {}
 
     @classmethod
@@ -78,13 +80,29 @@ class Interceptor(compat.TorchDispatchMode):
         self.observer.operator(func, args, kwargs, output)
         return output
 
+    def is_foreign(self, tensor: Tensor) -> bool:
+        """Whether the tensor's memory was there before the run."""
+        return compat.has_storage(tensor) and compat.storage_id(tensor) not in self._writable
+
     def _for_real(self, func: Any, args: Any, kwargs: Any) -> Any:
-        inputs = {compat.storage_id(tensor) for tensor in tensors_in(args)}
-        if compat.writes_first_argument(func) and compat.storage_id(args[0]) not in self._writable:
-            args = (args[0].clone(), *args[1:])
+        for tensor in tensors_in(compat.written(func, args, kwargs)):
+            if self.is_foreign(tensor) and compat.storage_id(tensor) not in self._copies:
+                self._originals.append(tensor)  # or its number could pass to another storage
+                self._copies[compat.storage_id(tensor)] = copied = tensor.untyped_storage().clone()
+                self._writable |= _storages([tensor.new_empty(0).set_(copied)])
+        if self._copies:
+            args, kwargs = compat.tree_map_only(Tensor, self._in_copy, (args, kwargs))
+        inputs = _storages(tensors_in((*args, *kwargs.values())))
         output = func(*args, **kwargs)
-        self._writable |= {compat.storage_id(tensor) for tensor in tensors_in([output])} - inputs
+        self._writable |= _storages(tensors_in([output])) - inputs
         return output
+
+    def _in_copy(self, tensor: Tensor) -> Tensor:
+        """The run goes on reading what it wrote, as a PixelCNN does after masking its weights in place."""
+        copied = self._copies.get(compat.storage_id(tensor)) if compat.has_storage(tensor) else None
+        if copied is None:
+            return tensor
+        return tensor.new_empty(0).set_(copied, tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def _on_meta(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func.is_view and func._opname != "to":
@@ -98,7 +116,7 @@ class Interceptor(compat.TorchDispatchMode):
             return torch.empty_strided(known[0], known[1], dtype=known[2], device=_META)
         first = args[0] if args else None
         before = _signature([first])
-        if compat.writes_first_argument(func) and not args[0].is_meta:
+        if compat.is_mutable(func) and not all(x.is_meta for x in tensors_in(compat.written(func, args, kwargs))):
             raise NotImplementedError("The model writes meta values into a real tensor.")
         moved = [_moved(value, func) for value in args]
         output = func(*moved, **{name: _moved(value, func) for name, value in kwargs.items()})
@@ -108,6 +126,23 @@ class Interceptor(compat.TorchDispatchMode):
         elif isinstance(output, Tensor) and not compat.is_mutable(func) and output.is_meta:
             self._known_results[key] = (output.shape, output.stride(), output.dtype)
         return output
+
+
+class Exports(torch.overrides.TorchFunctionMode):
+    """Hands NumPy a copy of a tensor that outlives the run, since its writes pass no operator."""
+
+    def __init__(self, interceptor: Interceptor) -> None:
+        super().__init__()
+        self._interceptor = interceptor
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.numpy, Tensor.__array__) and self._interceptor.is_foreign(args[0]):
+            args = (args[0].clone(), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
+def _storages(tensors: Iterable[Tensor]) -> set[int]:
+    return {compat.storage_id(tensor) for tensor in tensors if compat.has_storage(tensor)}
 
 
 _FIRST_ARGUMENT = object()

@@ -1,11 +1,11 @@
 """One harmless run of a model."""
 
 import contextlib
-import gc
 import random
 import sys
 import traceback
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from attnzoo import compat
 from attnzoo.tracing.inputs import Inputs
-from attnzoo.tracing.operators import Interceptor, Observer, to_meta
+from attnzoo.tracing.operators import Exports, Interceptor, Observer, to_meta
+from attnzoo.tracing.outside import LARGEST_COPY, Outside
 from attnzoo.tracing.shadow import Shadow
 
 _ObserverT = TypeVar("_ObserverT", bound=Observer)
@@ -53,6 +54,11 @@ def dry_run(
     raise DryRunError(f"{type(model).__name__} does not run on {inputs}{others} ({cause}). {remedy}") from error
 
 
+def real_run(model: nn.Module, inputs: Inputs, observer: Observer) -> bool:
+    """Run a twin on real values. Returns whether the model accepted them."""
+    return _attempt(model, inputs, observer, real=True) is None
+
+
 def _check_runnable(model: nn.Module) -> None:
     for path, module in model.named_modules():
         where = repr(path) if path else "The model"
@@ -82,36 +88,73 @@ def _attempt(model: nn.Module, inputs: Inputs, observer: Observer, real: bool) -
             return compat.as_parameter(twin)
         if not tensor.is_meta:
             constants.append(tensor)
+        if real and tensor.numel() > LARGEST_COPY and not tensor.is_meta:
+            return tensor.detach()
         if real:
             return copy_of(tensor, device if tensor.is_meta else tensor.device)
         small = tensor.numel() <= _LARGEST_REAL_BUFFER and not tensor.is_meta
         return copy_of(tensor, torch.device("cpu")) if small else to_meta(tensor)
 
-    def call(path: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        observer.enter(path)
-        output = module.forward(*args, **kwargs)
-        for hook in compat.forward_hooks(module).values():
-            if observer.runs_attention and getattr(hook, "part_of_model", False):
-                output = hook(module, args, output)
-        return observer.leave(path, module, args, output)
-
     failure = None
-    with _isolated(device):
-        shadow = Shadow(model, stand_in, call)
+    outside, calls = Outside(), _Calls(observer, real)
+    with _isolated(device), contextlib.ExitStack() as undo:
+        made: list[weakref.ref[Tensor]] = []
+        undo.callback(outside.restore, lambda: any(reference() is not None for reference in made))
+        shadow = Shadow(model, stand_in, calls, outside)
+        undo.callback(shadow.release)
+        observer.prepare(shadow.model)
         twins = inputs.map(lambda tensor: copy_of(tensor, device) if real else to_meta(tensor))
+        twins = twins.map_objects(shadow.twin)  # such as a cache of keys and values, which the model extends
         interceptor = Interceptor(observer, own)
+        made = interceptor.made
         observer.start(twins.tensors(), constants)
         try:
             # Below autograd, composite operators reach the interceptor whole.
-            with compat.below_autograd(), interceptor:
+            with compat.below_autograd(), interceptor, Exports(interceptor) if real else contextlib.nullcontext():
                 shadow.model(*twins.args, **twins.kwargs)
         except Exception as error:  # whatever the model's own code raises
             traceback.clear_frames(error.__traceback__)
-            failure = error
-        shadow.release()
+            failure = NotImplementedError("A hook needs values.") if calls.skipped_a_hook else error
         del twins
-    _evict([tensor for reference in interceptor.made if (tensor := reference()) is not None])
     return failure
+
+
+class _Calls:
+    """Calls a twin module as torch would, with its own hooks but no global ones."""
+
+    def __init__(self, observer: Observer, real: bool) -> None:
+        self._observer = observer
+        self._real = real
+        self.skipped_a_hook = False
+
+    def __call__(self, path: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        self._observer.enter(path)
+        for key, hook in list(compat.forward_pre_hooks(module).items()):
+            if compat.hook_takes_keywords(module, key):
+                args, kwargs = self._try(hook, module, args, kwargs) or (args, kwargs)
+            elif (result := self._try(hook, module, args)) is not None:
+                args = result if isinstance(result, tuple) else (result,)
+        output = module.forward(*args, **kwargs)
+        hooks = dict(compat.forward_hooks(module))
+        for key in [key for key, hook in hooks.items() if getattr(hook, "part_of_model", False)]:
+            output = hooks.pop(key)(module, args, output)
+        # A block runs before other hooks, so this is the output that it would see.
+        output = self._observer.leave(path, module, args, output)
+        for key, hook in hooks.items():
+            keywords = [kwargs] if compat.hook_takes_keywords(module, key) else []
+            if (result := self._try(hook, module, args, *keywords, output)) is not None:
+                output = result
+        return output
+
+    def _try(self, hook: Callable[..., Any], *arguments: Any) -> Any:
+        """A hook that reads values most likely logs them, so the run goes on without it if it can."""
+        try:
+            return hook(*arguments)
+        except Exception as error:
+            if self._real or not _wants_values(error):
+                raise
+            self.skipped_a_hook = True
+            return None
 
 
 def _invent(tensor: Tensor, device: torch.device) -> Tensor:
@@ -134,29 +177,3 @@ def _isolated(device: torch.device) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         yield
-
-
-def _evict(survivors: list[Any]) -> None:
-    """Take meta tensors out of caches beyond the twin, where the real model would find them."""
-    for _ in range(3):  # they may sit in nested tuples
-        if not survivors:
-            return
-        wanted = {id(survivor) for survivor in survivors}
-        holders = [holder for holder in gc.get_referrers(*survivors) if holder is not survivors]
-        survivors = [holder for holder in holders if isinstance(holder, tuple | list)]
-        for holder in holders:
-            if isinstance(holder, dict):
-                _forget(holder, wanted)
-            elif hasattr(type(holder), "cache_clear"):
-                holder.cache_clear()
-            elif hasattr(holder, "__dict__") and not isinstance(holder, Tensor):
-                for name in [name for name, value in vars(holder).items() if id(value) in wanted]:
-                    setattr(holder, name, None)
-
-
-def _forget(cache: dict[Any, Any], wanted: set[int]) -> None:
-    for key in [key for key, value in cache.items() if id(value) in wanted]:
-        if "__module__" in cache or "__name__" in cache:  # a class's or a Python module's variable
-            cache[key] = None
-        else:
-            del cache[key]
