@@ -25,7 +25,7 @@ def bench(
     model_options: common.ModelOptions = None,
     device: common.Device = None,
     mode: Annotated[str, typer.Option(help="One or both, with a comma between.")] = "inference,training",
-    dtype: Annotated[str, typer.Option(help="Any of fp32,fp16,bf16,fp16-mixed,bf16-mixed.")] = "fp32",
+    dtype: Annotated[str, typer.Option(help="Any of fp32,tf32,fp16,bf16,fp16-mixed,bf16-mixed.")] = "fp32",
     memory_format: Annotated[str, typer.Option(help="One or both.")] = "contiguous,channels_last",
     compile: Annotated[bool, typer.Option("--compile", help="Time under torch.compile too.")] = False,
     cuda_graphs: Annotated[bool, typer.Option("--cuda-graphs", help="Replay CUDA graphs.")] = False,

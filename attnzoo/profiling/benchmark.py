@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import flop_registry
 
 from attnzoo import registry
-from attnzoo.blocks.base import positive_int, positive_number
+from attnzoo.blocks.base import Block, positive_int, positive_number
 from attnzoo.compat import tree_leaves
-from attnzoo.devices import as_device
+from attnzoo.devices import as_device, is_out_of_memory
 from attnzoo.messages import unknown
+from attnzoo.ops import dispatch
 from attnzoo.profiling import measure
 from attnzoo.profiling.timings import Timing, Timings
 from attnzoo.progress import track
@@ -32,10 +33,10 @@ Shape = Sequence[int]
 
 _MODES = {"inference": False, "training": True}
 _MIXED = {"fp16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
-_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, **_MIXED}
+_DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, **_MIXED}
 _FORMATS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
 _DEFAULT_SHAPE = (16, 64, 48, 48)
-_LARGEST_GPU_CACHE = 128 << 20
+_MOST_INPUTS = 2048
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def benchmark(
         shapes: Input shapes. The default is 16 × 64 × 48 × 48 for blocks, and a guess for a model.
         modes: "inference" (eval mode, no gradients) and "training" (forward and backward).
         dtypes: "fp32", "fp16" and "bf16", for weights and input alike. "fp16-mixed" and "bf16-mixed" keep
-            float32 weights and run under autocast.
+            float32 weights and run under autocast. On CUDA, "tf32" allows TF32 products and "fp32" does not.
         formats: "contiguous" and "channels_last".
         compiled: Whether to use torch.compile; `(False, True)` times both.
         seconds: Time to spend on each measurement, spread over `rounds` turns.
@@ -88,6 +89,8 @@ def benchmark(
         _among("dtype", dtypes, _DTYPES),
         _among("format", formats, _FORMATS),
     ]
+    if "tf32" in settings[1] and target.type != "cuda":
+        raise ValueError(f"tf32 needs a CUDA device, and this run uses {target.type}. Use fp32.")
     cases = [_Case(*case) for case in itertools.product(_checked_shapes(named, shapes, options), *settings)]
     entrants = list(itertools.product(named, _listed(compiled)))
     timings = []
@@ -117,10 +120,10 @@ class _Run:
     def attempt(self, action: Callable[[], None]) -> None:
         try:
             if self._timing.error is None:
-                with measure.memory_limit(self._device):
+                with measure.memory_limit(self._device), measure.float32_precision(self._case.dtype == "tf32"):
                     action()
         except (RuntimeError, MemoryError) as error:
-            if not (isinstance(error, MemoryError) or "out of memory" in str(error) or "allocate memory" in str(error)):
+            if not is_out_of_memory(error):
                 raise
             self._timing.error, self._steps = "out of memory", iter(())
 
@@ -134,29 +137,38 @@ class _Run:
         )
         if layout is torch.channels_last:
             module.to(memory_format=layout)
-        inputs = _inputs(module, case.shape, device, layout, gradient=training and is_block)
-        macs = dry_run(module, [as_inputs(module, inputs[0])], _ProductCounter, "")[0].macs
+        x = torch.empty_like(as_inputs(module, case.shape).args[0], device=device, memory_format=layout)
+        macs = dry_run(module, [as_inputs(module, x)], _ProductCounter, "")[0].macs
         function: Callable[[Tensor], Any] = torch.compile(module, dynamic=False) if timing.compiled else module
         if mixed:
-            function = torch.autocast(device.type, dtype)(function)
-            if is_block:  # as a host's layers would hand them over
-                inputs = [x.detach().to(dtype).requires_grad_(training) for x in inputs]
+            # Weights that autocast had cached would be freed under a CUDA graph.
+            function = torch.autocast(device.type, dtype, cache_enabled=not cuda_graphs)(function)
+        # A host's layers would hand a block half precision.
+        inputs = _inputs(x.to(dtype) if mixed and is_block else x, gradient=training and is_block)
         with torch.set_grad_enabled(training):
             outputs = _floating(function(inputs[0]))
         written = sum(output.nbytes for output in outputs)
-        grads = [torch.randn_like(output) for output in outputs if output.requires_grad]
+        grads = [[torch.randn_like(output) for output in outputs if output.requires_grad] for _ in inputs]
         del outputs
-        steps = [functools.partial(_step, module, function, x, grads if training else None) for x in inputs]
+        steps = [
+            functools.partial(_step, module, function, x, own if training else None)
+            for x, own in zip(inputs, grads, strict=True)
+        ]
         for _ in range(1 if device.type == "cpu" else 5):
-            steps[0]()
+            with dispatch.recording() as forms:
+                steps[0]()
+        if any(isinstance(part, Block) for part in module.modules()):
+            timing.backend = ", ".join(sorted({form.backend for form in forms} - {dispatch.REWRITES})) or "reference"
         timing.peak_bytes = measure.peak_bytes(steps[0], device)
         if training:
             timing.saved_bytes = measure.saved_bytes(module, lambda: function(inputs[0]))
         # Forward reads x and writes y. Backward reads x and y's gradient, and writes x's.
         moved = (3 * inputs[0].nbytes + 2 * written) if training else inputs[0].nbytes + written
         timing.copy_ms = 1e3 * moved / measure.copy_rate(device, min(inputs[0].nbytes, 1 << 28))
-        timing.product_ms = 1e3 * macs * (3 if training else 1) / measure.product_rate(device, dtype)
-        self._steps = itertools.cycle(measure.as_cuda_graphs(list(steps)) if cuda_graphs else steps)
+        timing.product_ms = (
+            1e3 * macs * (3 if training else 1) / measure.product_rate(device, dtype, case.dtype == "tf32")
+        )
+        self._steps = itertools.cycle(measure.as_cuda_graphs(steps, device) if cuda_graphs else steps)
 
     def take_turn(self, seconds: float) -> None:
         self._times += measure.time_bursts(lambda: next(self._steps)(), self._device, seconds)
@@ -182,13 +194,12 @@ def _floating(output: Any) -> list[Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
 
 
-def _inputs(module: nn.Module, shape: Shape, device: torch.device, layout: Any, gradient: bool) -> list[Tensor]:
+def _inputs(like: Tensor, gradient: bool) -> list[Tensor]:
     """On a GPU, enough inputs in rotation that none is still in the cache when its turn comes."""
-    x = torch.empty_like(as_inputs(module, tuple(shape)).args[0], device=device, memory_format=layout)
-    count = min(8, _LARGEST_GPU_CACHE // x.nbytes + 1) if device.type == "cuda" else 1
-    if not x.is_floating_point():
-        return [x.zero_()]
-    return [torch.randn_like(x).requires_grad_(gradient) for _ in range(count)]
+    if not like.is_floating_point():
+        return [like.zero_()]
+    count = min(measure.cache_bytes(like.device) // like.nbytes + 1, _MOST_INPUTS)
+    return [torch.randn_like(like).requires_grad_(gradient) for _ in range(count)]
 
 
 class _ProductCounter(Observer):

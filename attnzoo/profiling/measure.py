@@ -4,10 +4,11 @@ import contextlib
 import functools
 import itertools
 import platform
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -70,20 +71,55 @@ def _time_burst(step: Step, device: torch.device, calls: int) -> float:
     return (time.perf_counter() - began) / calls
 
 
-def as_cuda_graphs(steps: list[Step]) -> list[Step]:
+class _Replay(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    step: Step
+    """Holds the weights and inputs, whose addresses the graph reads."""
+
+    def run(self) -> None:
+        self.graph.replay()
+
+
+def as_cuda_graphs(steps: Sequence[Step], device: torch.device) -> list[Step]:
     """Replays of `steps`, which cost no launches."""
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
+    # Left to itself, torch captures every device's graphs on a stream of the first one that it saw.
+    side = torch.cuda.Stream(device)
+    side.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(side):
         for _ in range(3):
             steps[0]()
-    torch.cuda.current_stream().wait_stream(side)
-    graphs: list[torch.cuda.CUDAGraph] = []
+    torch.cuda.current_stream(device).wait_stream(side)
+    replays, pool = [], torch.cuda.graph_pool_handle()
     for step in steps:
-        graphs.append(torch.cuda.CUDAGraph())
-        with torch.cuda.graph(graphs[-1], pool=graphs[0].pool() if len(graphs) > 1 else None):
+        replays.append(_Replay(torch.cuda.CUDAGraph(), step))
+        with torch.cuda.graph(replays[-1].graph, pool=pool, stream=side):
             step()
-    return [graph.replay for graph in graphs]
+    return [replay.run for replay in replays]
+
+
+def cache_bytes(device: torch.device) -> int:
+    """How much must pass through a GPU's cache to clear it. A CPU's cache is part of what is measured."""
+    return (
+        2 * getattr(torch.cuda.get_device_properties(device), "L2_cache_size", 128 << 20)
+        if device.type == "cuda"
+        else 0
+    )
+
+
+@contextlib.contextmanager
+def float32_precision(tf32: bool) -> Iterator[None]:
+    """Have CUDA's float32 products use TF32 or not. By default its convolutions do and its matrix products do not."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    settings: list[Any] = [cudnn.conv, cudnn.rnn, matmul]  # type: ignore[attr-defined]
+    before = [setting.fp32_precision for setting in settings]
+    # The older switches set the newer ones too, and torch refuses to read them if the two disagree.
+    cudnn.allow_tf32 = matmul.allow_tf32 = tf32
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32, matmul.allow_tf32 = before[0] == "tf32", before[2] == "tf32"
+        for setting, precision in zip(settings, before, strict=True):
+            setting.fp32_precision = precision
 
 
 def peak_bytes(step: Step, device: torch.device) -> int | None:
@@ -114,14 +150,16 @@ def saved_bytes(module: nn.Module, forward: Step) -> int:
 
 @functools.cache
 def copy_rate(device: torch.device, size: int) -> float:
-    """Bytes a second, read plus written, when copying `size` bytes. Caches make it depend on the size."""
+    """Bytes a second, read plus written, when copying `size` bytes. A CPU's caches make it depend on the size."""
+    if device.type != "cpu":  # a small copy would measure the cache, or the launch
+        size = max(2 * cache_bytes(device), 1 << 28)
     source = torch.ones(max(size // 4, 1), device=device)
     target = torch.ones_like(source)
     return 2 * source.nbytes / min(time_bursts(lambda: target.copy_(source), device, 0.05))
 
 
 @functools.cache
-def product_rate(device: torch.device, dtype: torch.dtype) -> float:
+def product_rate(device: torch.device, dtype: torch.dtype, tf32: bool) -> float:
     """Multiply-accumulates a second: the better of a matrix product and a 1 × 1 convolution."""
     size = 4096 if device.type == "cuda" else 512
     a, b = (
@@ -130,13 +168,14 @@ def product_rate(device: torch.device, dtype: torch.dtype) -> float:
     )
     image, kernel = a.view(1, -1, 32, size).permute(0, 3, 1, 2), b[:, :, None, None]
     steps = (lambda: a @ b, lambda: F.conv2d(image, kernel))
-    return 2 * size**3 / min(min(time_bursts(step, device, 0.1)) for step in steps for _ in range(2))
+    with float32_precision(tf32):
+        return 2 * size**3 / min(min(time_bursts(step, device, 0.1)) for step in steps for _ in range(2))
 
 
 def describe(device: torch.device) -> dict[str, Any]:
     """The hardware and versions that a figure belongs to."""
     return {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
+        "device": _name_of(device),
         "device_type": device.type,
         "threads": torch.get_num_threads(),
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
@@ -144,8 +183,18 @@ def describe(device: torch.device) -> dict[str, Any]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda if device.type == "cuda" else None,
+        "hip": torch.version.hip if device.type == "cuda" else None,
+        "triton": getattr(sys.modules.get("triton"), "__version__", None) if device.type == "cuda" else None,
         "attnzoo": attnzoo.__version__,
     }
+
+
+def _name_of(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type == "mps":
+        return f"{torch.backends.mps.get_name()} GPU" if torch.backends.mps.is_available() else "Apple GPU"
+    return _processor() if device.type == "cpu" else device.type.upper()
 
 
 def _processor() -> str:

@@ -45,7 +45,12 @@ class Report(abc.ABC):
     def caption(self) -> str:
         """The device and versions, in one line."""
         machine = self.machine
-        detail = f"CUDA {machine['cuda']}" if machine["cuda"] else f"{machine['threads']} threads"
+        versions = {"CUDA": machine["cuda"], "ROCm": machine.get("hip"), "Triton": machine.get("triton")}
+        detail = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
+        if not detail:
+            detail = (
+                f"{machine['threads']} threads" if machine["device_type"] == "cpu" else machine["device_type"].upper()
+            )
         return f"{machine['device']}, {detail}, torch {machine['torch']}, attnzoo {machine['attnzoo']}"
 
     def __str__(self) -> str:

@@ -17,6 +17,7 @@ _COLUMNS = [
     Column("dtype", "Dtype"),
     Column("format", "Format"),
     Column("compiled", "Compiled", lambda compiled: "yes" if compiled else ""),
+    Column("backend", "Back end"),
     Column("median_ms", "Median ms", milliseconds),
     Column("iqr_ms", "IQR", milliseconds),
     Column("peak_bytes", "Peak MiB", mebibytes),
@@ -47,6 +48,8 @@ class Timing:
     product_ms: float | None = None
     """The equations' MACs, tripled in training, at the machine's matrix-product rate."""
     error: str | None = None
+    backend: str | None = None
+    """Whose kernels our blocks ran, or "reference" if none. None for a subject without our blocks."""
 
     @property
     def over_floor(self) -> float | None:

@@ -1,11 +1,17 @@
+import contextlib
 import csv
+import gc
 import json
+import weakref
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import attnzoo
+from attnzoo.profiling import measure
 from tests.helpers import snapshot, tiny_resnet
 
 QUICK = {"seconds": 0.004, "rounds": 2, "device": "cpu"}
@@ -43,6 +49,84 @@ def test_a_model_is_left_as_it_was():
     assert (snapshot(model), torch.get_rng_state().tolist()) == before
 
 
+def test_says_which_back_end_ran():
+    settings = {"modes": "training", "formats": "contiguous", **QUICK}
+    timings = attnzoo.benchmark(["se", "timm:se"], [(1, 4, 4, 4), (2, 64, 48, 48)], **settings)
+    assert [row.backend for row in timings] == ["reference", None, "numba", None]
+    assert "numba" in str(timings)
+
+
+def test_mixed_precision_keeps_float32_weights_and_fp32_is_not_tf32():
+    seen = set()
+
+    class Spy(nn.Conv2d):
+        def __init__(self, channels):
+            super().__init__(channels, channels, 1)
+
+        def forward(self, x):
+            y = super().forward(x)
+            if not x.is_meta:
+                seen.add((x.dtype, self.weight.dtype, y.dtype, torch.backends.cudnn.allow_tf32))
+            return y
+
+    attnzoo.benchmark(Spy, (1, 4, 4, 4), dtypes=("fp32", "bf16-mixed"), **QUICK)
+    assert seen == {(*[torch.float32] * 3, False), (torch.bfloat16, torch.float32, torch.bfloat16, False)}
+    assert torch.backends.cudnn.allow_tf32 and not torch.backends.cuda.matmul.allow_tf32
+
+
+def test_graph_replays_keep_their_tensors_and_use_the_devices_own_stream():
+    """What is asked of torch.cuda. tests/test_cuda.py replays real graphs."""
+    x = torch.zeros(1)
+    alive, device = weakref.ref(x), torch.device("cuda:1")
+    with mock.patch("torch.cuda") as cuda:
+        replays = measure.as_cuda_graphs([x.neg], device)
+    del x
+    gc.collect()
+    assert alive() is not None and len(replays) == 1
+    cuda.Stream.assert_called_once_with(device)
+    assert cuda.graph.call_args.kwargs["stream"] is cuda.Stream.return_value
+
+
+def test_small_inputs_rotate_out_of_a_gpus_cache(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(L2_cache_size=5 << 20))
+    size, seen = measure.cache_bytes(torch.device("cuda")), set()
+    monkeypatch.setattr(measure, "cache_bytes", lambda device: size)
+    watch = nn.Identity()
+    watch.register_forward_hook(lambda module, args, y: seen.add(0 if y.is_meta else y.data_ptr()))
+    attnzoo.benchmark(
+        lambda channels: watch, (1, 16, 32, 32), modes="inference", formats="contiguous", device="cpu", seconds=0.05
+    )
+    assert len(seen) * 16 * 32 * 32 * 4 > 5 << 20
+
+
+def test_an_apple_gpu_is_not_captioned_as_a_cpu():
+    caption = attnzoo.Timings([], measure.describe(torch.device("mps"))).caption()
+    assert "GPU, MPS" in caption and "threads" not in caption
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "MPS backend out of memory (MPS allocated: 17.9 GB)",
+        "Invalid buffer size: 58.07 GB",
+        "DefaultCPUAllocator: not enough memory: you tried to allocate 9663676416 bytes.",
+        "mat1 and mat2 shapes cannot be multiplied",
+    ],
+)
+def test_each_librarys_way_of_running_out_of_memory(message):
+    class Failing(nn.Identity):
+        def forward(self, x):
+            if not x.is_meta:
+                raise RuntimeError(message)
+            return x
+
+    with pytest.raises(RuntimeError) if "mat1" in message else contextlib.nullcontext():
+        timings = attnzoo.benchmark([Failing, "se"], (1, 4, 4, 4), modes="inference", formats="contiguous", **QUICK)
+        assert [row.error for row in timings] == ["out of memory", None]
+
+
 def test_goes_on_past_running_out_of_memory():
     timings = attnzoo.benchmark([Greedy, "se"], (1, 4, 4, 4), modes="inference", formats="contiguous", **QUICK)
     assert [(row.error, row.median_ms is None) for row in timings] == [("out of memory", True), (None, False)]
@@ -57,6 +141,7 @@ def test_goes_on_past_running_out_of_memory():
         ("se", {"shapes": [(1, 4, 4, 4), (1, 4, 4)]}, "4 dimensions, got 3"),
         ("se", {"device": "tpu"}, "not available here"),
         ("se", {"cuda_graphs": True, "device": "cpu"}, "needs a CUDA device"),
+        ("se", {"dtypes": "tf32", "device": "cpu"}, "needs a CUDA device"),
         ("se", {"seconds": 0}, "positive"),
         (["se", "se"], {}, "same name"),
         (nn.ReLU(), {"R": 2}, "options are for blocks"),
