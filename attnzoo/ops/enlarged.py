@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attnzoo.ops.convolution import fits
+from attnzoo.ops.convolution import fits, result_dtype
 from attnzoo.ops.dispatch import operation
 from attnzoo.ops.resampling import resize
 
@@ -19,6 +19,8 @@ def convolve_enlarged(x: Tensor, layer: Callable[[Tensor], Tensor], scale: int) 
     channels and over each scale × scale window.
     """
     height, width = x.shape[2], x.shape[3]
+    if isinstance(x, Tensor) and result_dtype(x) != x.dtype:  # autocast would only do this to the enlarged map
+        x = x.to(result_dtype(x))
     features = F.relu(layer(resize(x, (scale * height, scale * width))))
     windows = (x.shape[0], 1, height, scale, width, scale)
     mean = features.mean(1).reshape(windows).mean((3, 5))

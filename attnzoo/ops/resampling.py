@@ -12,6 +12,9 @@ from attnzoo.ops.dispatch import operation
 
 def resize(x: Tensor, size: Sequence[int]) -> Tensor:
     """Bilinear, with `align_corners=False` and no antialiasing."""
+    if isinstance(x, Tensor) and x.is_cuda and torch.is_autocast_enabled("cuda"):
+        with torch.autocast("cuda", enabled=False):  # it would make the largest maps in a block float32
+            return resize(x, size)
     return F.interpolate(x, size=(size[0], size[1]), mode="bilinear", align_corners=False)
 
 
