@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attnzoo.backends.autograd import Gradients, is_training, plain_backward, signature, suits_kernels
 from attnzoo.backends.lazy import kernel_module
+from attnzoo.ops.dispatch import Form, record
 from attnzoo.ops.enlarged import convolve_enlarged
 
 
@@ -71,7 +72,9 @@ def _forward(
     return _load(kernels).forward(x, weight, bias, options, training)
 
 
-def _plain(options: Options, x: Tensor, weight: Tensor, bias: Tensor | None) -> Sequence[Tensor]:
+def plain(options: Options, x: Tensor, weight: Tensor, bias: Tensor | None) -> Sequence[Tensor]:
+    """What `run` returns, from the reference form."""
+
     def layer(y: Tensor) -> Tensor:
         groups, offsets = y.shape[1] // weight.shape[1], None if bias is None else bias.to(y.dtype)
         return F.conv2d(y, weight.to(y.dtype), offsets, padding=weight.shape[2] // 2, groups=groups)
@@ -105,13 +108,15 @@ class _Convolve(torch.autograd.Function):
         elif suits_kernels(saved, ctx.signature, grads):
             found = _load(ctx.kernels).backward(x, weight, options, kept, grads, wanted)
         else:
-            found = plain_backward(lambda *inputs: _plain(options, *inputs), (x, weight, bias), grads)
+            found = plain_backward(lambda *inputs: plain(options, *inputs), (x, weight, bias), grads)
         return *(found[index] if needs[index] else None for index in range(3)), None, None, None
 
 
 def _forward_operator(
     kernels: str, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool, scale: int, training: bool
 ) -> list[Tensor]:
+    backend, _, name = kernels.partition(".")
+    record(Form(backend, name, _forward_operator))
     return _load(kernels).forward(x, weight, bias, Options(relu, scale), training)
 
 

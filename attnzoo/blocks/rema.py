@@ -11,7 +11,7 @@ from attnzoo.messages import unknown
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.enlarged import convolve_enlarged
 from attnzoo.ops.gating import CHANNELS, gated_sum, mean_and_max, scale, shared
-from attnzoo.ops.layout import for_convolutions, laid_out_like
+from attnzoo.ops.layout import for_convolutions, laid_out_like, sum_laid_out_like
 from attnzoo.ops.resampling import mean_of_difference, repeat_nearest, shrink
 
 _PAPER = "REMA: A Rich Elastic Mixed Attention Module for Single Image Super-Resolution, 2024"
@@ -146,12 +146,9 @@ class REMA(Block):
     def forward(self, x: Tensor) -> Tensor:
         y = for_convolutions(self.check(x))
         if self.order == "parallel":
-            y = self.rcam(y) + self.rsam(y)
-        elif self.order == "rsam_rcam":
-            y = self.rcam(self.rsam(y))
-        else:
-            y = self.rsam(self.rcam(y))
-        return laid_out_like(x, y)
+            return sum_laid_out_like(x, self.rcam(y), self.rsam(y))
+        first, second = (self.rsam, self.rcam) if self.order == "rsam_rcam" else (self.rcam, self.rsam)
+        return laid_out_like(x, second(first(y)))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, order={self.order!r}"

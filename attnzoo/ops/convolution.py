@@ -43,7 +43,7 @@ def _describe(x: Tensor, layer: nn.Module, relu: bool = False) -> Hashable:
         return None
     geometry = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.padding_mode, layer.groups)
     weight = tensors_of(layer)[0]
-    return x.shape, x.stride(), x.is_cpu, x.dtype, result_dtype(x), weight.dtype, layer.out_channels, geometry, relu
+    return x.shape, x.stride(), x.device, x.dtype, result_dtype(x), weight.dtype, layer.out_channels, geometry, relu
 
 
 @operation(fits, _describe)

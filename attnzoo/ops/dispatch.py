@@ -1,8 +1,9 @@
 """The one place that decides which form of an operation runs."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
@@ -42,14 +43,14 @@ def _always(*args: object, **options: object) -> bool:
     return True
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Form:
     """One back end's way to compute an operation. The predicates take the operation's arguments."""
 
     backend: str
     name: str
     run: Callable[..., Any]
-    devices: Container[str] | None = None
+    devices: Collection[str] | None = None
     """The device types that it runs on, or None for any."""
     takes: Predicate = _always
     """Whether it can compute this call, given that the operation's own check holds."""
@@ -80,7 +81,8 @@ class Op(Generic[P, R]):
         self._check, self._describe = check, describe
         self._unwanted: set[Hashable] = set()
         self._forms: dict[str, list[Form]] = {choice: [] for choice in selection.CHOICES}
-        self._smallest = {choice: [math.inf, math.inf] for choice in selection.CHOICES}
+        # By choice, then by whether the map is on the CPU, then by whether gradients are on.
+        self._smallest = {choice: [[math.inf] * 2 for _ in range(2)] for choice in selection.CHOICES}
 
     def register(self, form: Form) -> None:
         """Offer `form`, after those that were registered earlier."""
@@ -89,16 +91,17 @@ class Op(Generic[P, R]):
             if choice == "reference" or (choice != "auto" and form.backend not in (choice, REWRITES)):
                 continue
             self._forms[choice].append(form)
-            for training in (False, True):
-                least = form.least(training) if choice == "auto" else 0
-                self._smallest[choice][training] = min(self._smallest[choice][training], least)
+            for on_cpu, training in itertools.product((False, True), repeat=2):
+                if form.devices is None or any((device == "cpu") == on_cpu for device in form.devices):
+                    sizes = self._smallest[choice][on_cpu]
+                    sizes[training] = min(sizes[training], form.least(training) if choice == "auto" else 0)
 
     def __call__(self, *args: P.args, **options: P.kwargs) -> R:
         # On small maps every Python call shows, so they leave first.
         x, description = args[0], None
         if type(x) is Tensor and not is_dynamo_compiling() and not is_tracing():
             choice, training = selection.selected, is_grad_enabled()
-            if x.numel() < self._smallest[choice][training]:
+            if x.numel() < self._smallest[choice][x.is_cpu][training]:
                 return self.reference(*args, **options)
             if (
                 self._describe
@@ -110,8 +113,7 @@ class Op(Generic[P, R]):
         if form is None:
             return self.reference(_computed(x), *args[1:], **options)
         if eager:
-            for chosen in _recordings:
-                chosen.add(form)
+            record(form)
         return form.run(*args, **options)
 
     def _choose(
@@ -156,9 +158,15 @@ def _computed(x: object) -> object:
 _recordings: list[set[Form]] = []
 
 
+def record(form: Form) -> None:
+    """Tell every open `recording` that `form` runs."""
+    for chosen in _recordings:
+        chosen.add(form)
+
+
 @contextlib.contextmanager
 def recording() -> Iterator[set[Form]]:
-    """Collect the forms that run in eager mode. Reference forms are not among them."""
+    """Collect the forms that run. Reference forms are not among them."""
     _recordings.append(set())
     try:
         yield _recordings[-1]

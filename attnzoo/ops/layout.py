@@ -30,3 +30,9 @@ def laid_out_like(x: Tensor, y: Tensor) -> Tensor:
     channels_last = x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous()
     y = y.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
     return y.clone() if not torch.compiler.is_compiling() and compat.is_view(y) else y
+
+
+@operation(lambda x, a, b: (a.shape, a.dtype) == (b.shape, b.dtype) and a.shape == x.shape)
+def sum_laid_out_like(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`a + b` in the memory format of `x`."""
+    return laid_out_like(x, a + b)

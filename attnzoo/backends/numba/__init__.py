@@ -93,7 +93,9 @@ def _is_thin(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
 def _stencil_gains(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
     """The library is slow on few output channels, and on wide kernels unless for channels-last inference."""
     if layer.groups == 1:
-        return layer.out_channels <= 4 and _pixels(x) >= (1500 if x.shape[0] >= 8 else 3000)
+        # A long, narrow plane is the side view of a small map.
+        square = x.shape[0] * min(x.shape[2], x.shape[3]) ** 2
+        return layer.out_channels <= 4 and square >= (1500 if x.shape[0] >= 8 else 3000)
     if layer.kernel_size[0] <= 3 or x.numel() < 1 << 16:
         return False
     return torch.is_grad_enabled() or (x.stride(1) != 1 and x.shape[3] >= 40)
