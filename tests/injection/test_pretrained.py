@@ -1,12 +1,15 @@
 import copy
 
 import pytest
+import skimage.data
 import timm
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import nn
 
 import attnzoo
+from attnzoo.ops import dispatch
 from tests.helpers import BLOCKS
 
 pytestmark = pytest.mark.download
@@ -56,3 +59,34 @@ def test_pretrained_resnet_is_unchanged_and_then_learns(pretrained, name):
         F.cross_entropy(model(torch.randn(4, 3, 64, 64)), torch.randint(1000, (4,))).backward()
         optimiser.step()
     assert [key for key, parameter in new.items() if torch.equal(parameter, before[key])] == []
+
+
+def photographs_and_labels(pretrained):
+    transform = timm.data.create_transform(**{**timm.data.resolve_model_data_config(pretrained), "input_size": 128})
+    sources = (skimage.data.chelsea, skimage.data.coffee, skimage.data.astronaut, skimage.data.rocket)
+    return torch.stack([transform(Image.fromarray(source())) for source in sources]), torch.arange(4)
+
+
+@pytest.mark.parametrize(("autocast", "tolerance"), [(False, 1e-3), (True, 0.05)])
+def test_rema_keeps_the_logits_and_trains_on_the_fast_path(pretrained, autocast, tolerance):
+    x, labels = photographs_and_labels(pretrained)
+    injected = attnzoo.inject(copy.deepcopy(pretrained), "rema", R=1.2)
+    with torch.no_grad():
+        assert torch.equal(injected(x), pretrained(x))
+    losses, forms = {}, {}
+    for backend in ("auto", "reference"):
+        model, losses[backend] = copy.deepcopy(injected), []
+        attnzoo.freeze_host(model)
+        optimiser = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 2e-3)
+        with attnzoo.backend(backend), dispatch.recording() as forms[backend]:
+            for _ in range(4):
+                with torch.autocast("cpu", enabled=autocast):
+                    loss = F.cross_entropy(model(x), labels)
+                optimiser.zero_grad()
+                loss.backward()
+                optimiser.step()
+                losses[backend].append(loss.item())
+    convolutions = set() if autocast and torch.cpu.get_capabilities().get("amx_bf16") else {"winograd", "enlarged"}
+    assert {form.name for form in forms["auto"]} >= {"gated_sum", *convolutions} and not forms["reference"]
+    assert losses["auto"] == pytest.approx(losses["reference"], rel=tolerance)
+    assert losses["auto"][-1] < 0.8 * losses["auto"][0]
