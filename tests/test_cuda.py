@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import attnzoo
+from attnzoo.ops import dispatch, gating
 from tests import literal
 from tests.helpers import BLOCKS, FORMATS, inject_random, output_and_gradients, randomise, tiny_resnet
 
@@ -54,3 +55,37 @@ def test_injection_follows_the_device_and_compiles():
 def test_benchmark(cuda_graphs):
     timings = attnzoo.benchmark(["se", "rema"], (2, 16, 32, 32), device="cuda", cuda_graphs=cuda_graphs, seconds=0.02)
     assert all(row.median_ms > 0 and row.peak_bytes > 0 for row in timings)
+
+
+@pytest.mark.parametrize("name", ["cbam", "ca", "rema"])
+@pytest.mark.filterwarnings("error:attnzoo's Triton")
+def test_default_back_end_on_a_side_stream_and_in_a_cuda_graph(name):
+    device = torch.device("cuda", torch.cuda.device_count() - 1)
+    block = randomise(attnzoo.create(name, 64, device=device, dtype=torch.bfloat16)).eval()
+    x = torch.randn(32, 64, 56, 56, device=device, dtype=torch.bfloat16).contiguous(memory_format=torch.channels_last)
+    grad, graph, side = torch.randn_like(x), torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    side.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(side), dispatch.recording() as chosen:
+        for _ in range(2):
+            output_and_gradients(block, block, x, grad)
+    print(name, "chose", sorted(form.name for form in chosen))
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=side):
+        got = output_and_gradients(block, block, x, grad)
+    x.normal_()
+    with torch.cuda.device(device):
+        graph.replay()
+    with attnzoo.backend("reference"):
+        want = output_and_gradients(block, block, x, grad)
+    assert all((a - b).float().norm() < 0.1 * b.float().norm() for a, b in zip(got[:2], want[:2], strict=True))
+
+
+@pytest.mark.parametrize("memory_format", FORMATS)
+def test_more_than_two_to_the_31_elements(memory_format):
+    if torch.cuda.mem_get_info()[0] < 20 << 30:
+        pytest.skip("needs 20 GiB")
+    x = torch.empty(3, 64, 4096, 3072, device="cuda", dtype=torch.float16, memory_format=memory_format).normal_(1)
+    with attnzoo.backend("triton"):
+        mean, peak = gating.mean_and_max(x, (2, 3))
+        y = gating.scale(x, mean)
+    torch.testing.assert_close([mean[2:], peak[2:]], [x[2:].mean((2, 3), True), x[2:].amax((2, 3), True)])
+    torch.testing.assert_close(y[2:, :, -8:], x[2:, :, -8:] * mean[2:])
