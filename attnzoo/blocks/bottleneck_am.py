@@ -7,12 +7,13 @@ from torch import Tensor, nn
 
 from attnzoo.blocks.base import Block, Device, gate_width, positive_int
 from attnzoo.blocks.layers import Gate, conv, normalize, zero_if
+from attnzoo.blocks.records import Recorded
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.gating import SPACE
 from attnzoo.ops.layout import broadcast_sum
 
 
-class BottleneckAM(Block):
+class BottleneckAM(Block, Recorded):
     """x · (1 + σ(channel branch + spatial branch)).
 
     The branches are added, as in the paper; the authors' code multiplies them. `R` sets both
@@ -42,6 +43,9 @@ class BottleneckAM(Block):
         self.norms = nn.ModuleList(nn.BatchNorm2d(hidden, **factory) for _ in self.convs)
         self.to_map = zero_if(identity, conv(hidden, 1, 1, **factory))
         self.gate = Gate(identity)
+
+    def record(self) -> dict[str, Any]:
+        return {"dilation": self.convs[1].dilation[0]}  # type: ignore[index]
 
     def forward(self, x: Tensor) -> Tensor:
         channel = self.fc2(normalize(self.channel_norm, self.fc1(self.check(x).mean(SPACE))).relu())

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from attnzoo.blocks.base import Block, Device, flag, positive_int
 from attnzoo.blocks.layers import Blend, conv, normalize
+from attnzoo.blocks.records import Recorded
 from attnzoo.ops.convolution import convolve
 
 
-class Ghost(Block):
+class Ghost(Block, Recorded):
     """A 1 × 1 convolution makes some channels; one depthwise convolution per kernel size makes the rest.
 
     The default is GRAN's module. `kernels=(3,), norm=True` is GhostNet's: no biases, and BatchNorm
@@ -54,6 +55,9 @@ class Ghost(Block):
         self.widths = tuple(widths)
         self.norms = nn.ModuleList(nn.BatchNorm2d(width, **factory) for width in widths) if norm else None
         self.blend = Blend(**factory) if identity else None
+
+    def record(self) -> dict[str, Any]:
+        return {"stride": self.primary.stride[0]}
 
     def forward(self, x: Tensor) -> Tensor:
         pieces = [self._finish(0, convolve(self.check(x), self.primary))]

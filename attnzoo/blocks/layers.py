@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from attnzoo import compat
+from attnzoo.blocks.starts import start_at_zero
 
 
 class Reported(nn.Module):
@@ -49,6 +50,7 @@ class Blend(nn.Module):
     def __init__(self, **factory: Any) -> None:
         super().__init__()
         self.alpha = nn.Parameter(torch.zeros(1, **factory))  # FSDP2 rejects 0-d parameters
+        start_at_zero(self)
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         return x + self.alpha.to(x.dtype) * (y - x)
@@ -70,7 +72,4 @@ def normalize(norm: nn.Module, x: Tensor) -> Tensor:
 
 def zero_if(identity: bool, layer: Any) -> Any:
     """`layer`, with its parameters zeroed for an identity start."""
-    if identity:
-        for parameter in layer.parameters():
-            nn.init.zeros_(parameter)
-    return layer
+    return start_at_zero(layer) if identity else layer

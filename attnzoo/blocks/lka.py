@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from attnzoo.blocks.base import Block, Device
-from attnzoo.blocks.layers import Reported, conv, zero_if
+from attnzoo.blocks.layers import Reported, conv
+from attnzoo.blocks.starts import start_at_zero
 from attnzoo.ops.convolution import convolve, convolve_dilated
 
 _LARGEST_HALF = torch.finfo(torch.float16).max
@@ -24,10 +25,10 @@ class LKA(Block):
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         self.near = conv(channels, channels, 5, groups=channels, **factory)
         self.far = conv(channels, channels, 7, 3, groups=channels, **factory)
-        self.mix = zero_if(identity, conv(channels, channels, 1, **factory))
+        self.mix = conv(channels, channels, 1, **factory)
         self.attention = Reported()
         if identity:
-            nn.init.ones_(self.mix.bias)
+            start_at_zero(self.mix, bias=1.0)
 
     def forward(self, x: Tensor) -> Tensor:
         wide = convolve_dilated(convolve(self.check(x), self.near), self.far)

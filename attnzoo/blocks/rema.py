@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from attnzoo.blocks.base import Block, Device, elastic_width, positive_int
 from attnzoo.blocks.layers import MLP, Gate, conv, zero_if
+from attnzoo.blocks.records import Recorded
 from attnzoo.messages import unknown
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.enlarged import convolve_enlarged
@@ -32,7 +33,7 @@ class _Path(nn.Module):
         return self.gate(convolve(statistics, self.mix))
 
 
-class RSAM(Block):
+class RSAM(Block, Recorded):
     """REMA's spatial half: gated features at three resolutions, summed.
 
     The paths are floor(C · `R`) wide and run at 1, `scale` and 1 / `scale` times the input's size.
@@ -75,6 +76,9 @@ class RSAM(Block):
         y = convolve(gated_sum((main, up, down), (main_map, up_map, down_map)), self.restore)
         return x + y if self.adds_input else laid_out_like(x, y)
 
+    def record(self) -> dict[str, Any]:
+        return {"scale": self.scale}
+
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, scale={self.scale}"
 
@@ -112,7 +116,7 @@ class RCAM(Block):
         return laid_out_like(x, scale(y, self.channel_gate(self.mlp(lost))))
 
 
-class REMA(Block):
+class REMA(Block, Recorded):
     """RSAM(x) + RCAM(x), or the two in a chain with `order`.
 
     `R` is the elastic ratio: both halves are floor(C · R) wide inside. `scale` is RSAM's.
@@ -149,6 +153,9 @@ class REMA(Block):
             return sum_laid_out_like(x, self.rcam(y), self.rsam(y))
         first, second = (self.rsam, self.rcam) if self.order == "rsam_rcam" else (self.rcam, self.rsam)
         return laid_out_like(x, second(first(y)))
+
+    def record(self) -> dict[str, Any]:
+        return {"order": self.order}
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, order={self.order!r}"

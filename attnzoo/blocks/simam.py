@@ -1,16 +1,19 @@
 """SimAM, attention without parameters."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from attnzoo.blocks.base import Block, Device, positive_number
 from attnzoo.blocks.layers import Blend, Gate
+from attnzoo.blocks.records import Recorded
 from attnzoo.ops.gating import SPACE
 from attnzoo.ops.moments import squarable, squared_difference
 from attnzoo.ops.resampling import at_least
 
 
-class SimAM(Block):
+class SimAM(Block, Recorded):
     """x · σ((x − μ)² / (4(s² + `regulariser`)) + ½), with each channel's mean μ and variance s²."""
 
     paper = "Yang et al. 2021, SimAM: A Simple, Parameter-Free Attention Module"
@@ -29,6 +32,9 @@ class SimAM(Block):
         self.regulariser = positive_number("regulariser", regulariser)
         self.gate = Gate(identity=False)
         self.blend = Blend(device=device, dtype=dtype) if identity else None
+
+    def record(self) -> dict[str, Any]:
+        return {"regulariser": self.regulariser}
 
     def forward(self, x: Tensor) -> Tensor:
         wide = squarable(self.check(x))
