@@ -139,6 +139,17 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+def set_while_compiling(owner: object, name: str, value: object) -> None:
+    """`setattr`, which the caller will undo. Inside a checkpoint, Dynamo would refuse it."""
+    from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as unchecked
+
+    unchecked(_set, owner, name, value)
+
+
+def _set(owner: object, name: str, value: object) -> None:
+    setattr(owner, name, value)
+
+
 def is_fx_tracing() -> bool:
     """Whether torch.fx is tracing symbolically. `torch.fx._symbolic_trace.is_fx_tracing` logs a warning."""
     return bool(torch.fx._symbolic_trace.is_fx_symbolic_tracing())
