@@ -15,6 +15,10 @@ DEPTH = 4
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
+def divide_up(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
 def is_dense(x: Tensor) -> bool:
     """Whether `x` is contiguous or channels last."""
     if x.ndim in _CHANNELS_LAST:

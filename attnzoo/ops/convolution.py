@@ -15,7 +15,7 @@ def result_dtype(x: Tensor) -> torch.dtype:
     """The dtype that a convolution of `x` computes in, under autocast or not."""
     device = "cpu" if x.is_cpu else x.device.type
     has_autocast = device == "cpu" or torch.amp.is_autocast_available(device)
-    if has_autocast and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
+    if has_autocast and torch.is_autocast_enabled(device) and x.is_floating_point() and x.dtype != torch.float64:
         return torch.get_autocast_dtype(device)
     return x.dtype
 

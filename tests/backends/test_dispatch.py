@@ -59,9 +59,9 @@ def test_kernels_run_under_autocast_and_on_wide_small_maps():
 
 def test_small_maps_do_not_import_a_compiler():
     code = (
-        "import sys, torch, attnzoo\n"
-        "for name in attnzoo.blocks.BUILT_IN if attnzoo.SE else ():\n"
-        "    for shape in (2, 16, 32, 32), (1, 64, 8, 8), (1, 512, 7, 7):\n"
+        "import sys, torch, attnzoo, attnzoo.blocks\n"
+        "for name in attnzoo.blocks.BUILT_IN:\n"
+        "    for shape in (2, 16, 32, 32), (2, 64, 16, 16), (1, 512, 7, 7):\n"
         "        if shape[1] < 512 or name not in ('rema', 'rsam', 'rcam'):\n"
         "            attnzoo.create(name, shape[1])(torch.randn(shape, requires_grad=True)).sum().backward()\n"
         "            assert 'numba' not in sys.modules, (name, shape)"

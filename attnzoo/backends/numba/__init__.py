@@ -54,14 +54,14 @@ def _has_our_dtypes(x: Tensor, layer: nn.Conv2d) -> bool:
     return result_dtype(x) in _DTYPES and tensors_of(layer)[0].dtype in _DTYPES
 
 
-def _is_3_by_3(x: Tensor, layer: nn.Conv2d, *options: object) -> bool:
-    return keeps_size(layer, 3) and layer.groups == 1 and x.is_floating_point()
+def _is_3_by_3(x: Tensor, layer: nn.Conv2d) -> bool:
+    return keeps_size(layer, 3) and layer.groups == 1
 
 
-def _is_large(x: Tensor, layer: nn.Conv2d, *args: object, **options: object) -> bool:
+def _is_large(x: Tensor, layer: nn.Conv2d) -> bool:
     """Whether the library takes long enough to be worth a compilation."""
     channels, outputs = layer.in_channels, layer.out_channels
-    return _pixels(x) * channels * max(channels, outputs) >= 1 << 20 or channels * outputs >= 1 << 15
+    return _pixels(x) * channels * max(channels, outputs) >= 3 << 20 or channels * outputs >= 1 << 16
 
 
 def _winograd_gains(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
@@ -74,6 +74,10 @@ def _enlarged_gains(x: Tensor, layer: nn.Conv2d, scale: int) -> bool:
 
 def _takes_winograd(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
     return _is_3_by_3(x, layer) and _has_our_dtypes(x, layer) and x.is_contiguous(memory_format=torch.channels_last)
+
+
+def _takes_enlarged(x: Tensor, layer: nn.Conv2d, scale: int) -> bool:
+    return _is_3_by_3(x, layer) and {result_dtype(x), tensors_of(layer)[0].dtype} <= {*_DTYPES, torch.float16}
 
 
 def _enlarged(x: Tensor, layer: nn.Conv2d, scale: int) -> tuple[Tensor, ...]:
@@ -92,6 +96,8 @@ def _is_thin(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
 
 def _stencil_gains(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
     """The library is slow on few output channels, and on wide kernels unless for channels-last inference."""
+    if layer.groups == 1 and layer.kernel_size[0] == 3:  # on a block's own map, not on its statistics
+        return x.numel() >= _SMALLEST_IN_TRAINING
     if layer.groups == 1:
         # A long, narrow plane is the side view of a small map.
         square = x.shape[0] * min(x.shape[2], x.shape[3]) ** 2
@@ -120,4 +126,6 @@ def _register_convolution(name: str, **conditions: Any) -> None:
 _register_convolution("stencil", takes=_is_thin, worthwhile=_stencil_gains, smallest=1500)
 _register_convolution("winograd", takes=_takes_winograd, worthwhile=_winograd_gains, smallest=3000, compiles=True)
 _register_convolution("pointwise", takes=_is_planar_1_by_1, worthwhile=_has_long_planes, smallest=3 << 15)
-convolve_enlarged.register(Form("numba", "enlarged", _enlarged, _CPU, _is_3_by_3, _enlarged_gains, 3000, compiles=True))
+convolve_enlarged.register(
+    Form("numba", "enlarged", _enlarged, _CPU, _takes_enlarged, _enlarged_gains, 3000, compiles=True)
+)

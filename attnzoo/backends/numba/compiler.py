@@ -83,7 +83,7 @@ def compile_kernel(kernel: Kernel, job: types.Type) -> Function:
 
 @functools.cache
 def _sources() -> str:
-    return _digest(sorted(Path(__file__).parent.glob("*.py")))
+    return _digest(sorted(Path(__file__).parent.glob("[!_]*.py")))
 
 
 def _digest(files: list[Path]) -> str:

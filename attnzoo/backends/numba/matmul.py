@@ -6,6 +6,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import register_jitable
 
+from attnzoo.backends import loops
 from attnzoo.backends.numba.compiler import never_inline, routine
 from attnzoo.backends.numba.launch import Pointer
 from attnzoo.backends.numba.simd import HAS_AVX512, LANES, intrinsic, repeat, shift, vector_address
@@ -22,9 +23,7 @@ class Matrix(NamedTuple):
     column: int
 
 
-@register_jitable
-def divide_up(count: int, size: int) -> int:
-    return (count + size - 1) // size
+divide_up = register_jitable(loops.divide_up)
 
 
 @register_jitable

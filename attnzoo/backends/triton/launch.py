@@ -14,10 +14,6 @@ def launch(kernel: Any, programs: int, device: torch.device, warps: int = 4, **a
         kernel[(programs,)](**arguments, num_warps=warps)
 
 
-def divide_up(count: int, size: int) -> int:
-    return (count + size - 1) // size
-
-
 def block_for(extent: int, most: int) -> int:
     """The smallest power of two that covers `extent`, up to `most`."""
     return min(1 << (extent - 1).bit_length(), most)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from attnzoo.backends import plain_passes
-from attnzoo.backends.loops import Shape, dense_strides, fold
+from attnzoo.backends.loops import Shape, dense_strides, divide_up, fold
 from attnzoo.backends.passes import MOST_TERMS, Kinds, Like, Peak, Sum, Term, kinds_of, merge_parts
 from attnzoo.backends.triton import checks
 from attnzoo.backends.triton import pass_kernels as kernels
-from attnzoo.backends.triton.launch import block_for, divide_up, launch
+from attnzoo.backends.triton.launch import block_for, launch
 
 _TILE = 1024
 """Elements: 16 bytes of half precision for each thread of four warps."""
