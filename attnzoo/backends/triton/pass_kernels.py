@@ -49,6 +49,13 @@ def _locate(outers: tl.tensor, runs: tl.tensor, row_blocks: tl.tensor, column_bl
 
 
 @triton.jit
+def _tile_of(value: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
+    ROWS: tl.constexpr = TILING.rows  # Triton 3.6 takes no field in a shape
+    COLUMNS: tl.constexpr = TILING.columns
+    return tl.full((ROWS, COLUMNS), value, tl.float32)
+
+
+@triton.jit
 def _indices(numbers: tl.tuple, step: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
     row = (step if TILING.folded else numbers[2]) * TILING.rows + tl.arange(0, TILING.rows)[:, None]
     return numbers[0], step, row, numbers[3] * TILING.columns + tl.arange(0, TILING.columns)[None, :]
@@ -135,10 +142,10 @@ def spread(
     while step < stop:
         indices = _indices(numbers, step, TILING)
         at = (sample, indices, extents)
-        values = tl.zeros((TILING.rows, TILING.columns), tl.float32)
+        values = _tile_of(0.0, TILING)
         if x is not None:
             values += _read(x, at, MAP)
-        total = _plus(tl.full((TILING.rows, TILING.columns), -0.0, tl.float32), first, values, at, FIRST)
+        total = _plus(_tile_of(-0.0, TILING), first, values, at, FIRST)
         total = _plus(_plus(total, second, values, at, SECOND), third, values, at, THIRD)
         tl.store(out + _offsets(sample, indices, extents, MAP), total, _inside(indices, extents, MAP))
         step += 1
@@ -236,14 +243,14 @@ def reduce(
     extents = (outers, steps, rows, columns)
     sample, numbers = _locate(outers, runs, row_blocks, column_blocks)
     place = (numbers, (outers, runs, row_blocks, column_blocks), samples)
-    one = tl.zeros((TILING.rows, TILING.columns), tl.float32)
+    one = _tile_of(0.0, TILING)
     two, ties, peaks = one, one, one - float("inf")
     step = numbers[1] * length
     stop = tl.minimum(step + length, steps)
     while step < stop:
         indices = _indices(numbers, step, TILING)
         at, inside = (sample, indices, extents), _inside(indices, extents, ROW | COLUMN)
-        values = _read(x, at, MAP) + tl.zeros((TILING.rows, TILING.columns), tl.float32)
+        values = _read(x, at, MAP) + _tile_of(0.0, TILING)
         if TERM is not None:
             values *= _incoming(term, values, at, TERM)
         addend = tl.where(inside, _times(values, factors.first, at, FACTORS.first) * first_scale, 0.0)
