@@ -1,20 +1,88 @@
-"""Signs that a model keeps its future from its past, which pooling over positions would undo."""
+"""Whether a site is kept from the future, which pooling over positions would undo.
 
+The dry run settles most sites. The others take real runs, and if those cannot tell, any sign of
+causality in the model counts against them.
+"""
+
+import functools
+import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from attnzoo.injection.lookahead import Lookahead
+from attnzoo.injection.nodes import Node, node_of
+from attnzoo.injection.places import Place
+from attnzoo.tracing.inputs import Inputs
 
 # Shorter axes that are taken apart index by index are more likely q, k and v, or colours.
 _SHORTEST_SCAN = 8
+_SHIFTS = {"cat", "slice", "narrow", "roll"}
+_MASKING = {"mul", "masked_fill", "where", "copy", "fill", "zero", "index_put"}
+
+
+class Causality:
+    """Judges the sites of one dry run."""
+
+    def __init__(self, model: nn.Module, inputs: Inputs, watch: "CausalityWatch") -> None:
+        self._model, self._inputs, self._watch = model, inputs, watch
+
+    def evidence(self, place: Place, node: Node) -> str | None:
+        """What makes the site causal, or None if nothing does."""
+        watch = self._watch
+        length = math.prod(node.shape) // max(place.channels * node.shape[place.batch_axis], 1)
+        if place.rank < 3:
+            return None
+        if node.causal_length == length and not place.is_2d:
+            return "it follows masked attention"
+        if node.two_way == (length, node.inputs) or (watch.starts_two_way and not watch.sign):
+            return None
+        causal = self._lookahead.is_causal(place)
+        if causal is None and watch.sign and (watch.covers_2d_maps or not place.is_2d):
+            return f"the model has {watch.sign}"
+        return "early positions do not depend on late ones" if causal else None
+
+    @functools.cached_property
+    def _lookahead(self) -> Lookahead:
+        return Lookahead(self._model, self._inputs)
 
 
 class CausalityWatch:
     """Looks for masks, one-sided convolutions and shifts, and recurrence."""
 
-    def __init__(self) -> None:
-        self.sign: str | None = None
+    def __init__(self, model: nn.Module) -> None:
+        self._declared = {path for path, module in model.named_modules() if vars(module).get("is_causal") is True}
+        self.sign: str | None = "causal attention" if self._declared else None
         self.covers_2d_maps = False
+        self.starts_two_way: bool | None = None
+        """Whether the first layer to mix positions plainly looks both ways."""
+        self._model = model
+        self._shifted = self._masked = False
+
+    def attention(self, node: Node, args: Any) -> None:
+        """Note on the result of a softmax or of fused attention which way it looked."""
+        declared = node.owner is not None and node.owner.path in self._declared
+        if node.operator == "softmax":
+            node.causal_length = node.shape[-2] if declared and len(node.shape) > 2 else node.causal_length
+            return
+        query, key, length = node_of(args[0]), node_of(args[1]), args[0].shape[-2]
+        if declared or _is_causal_attention(args):
+            node.causal_length = length
+        elif query and key and query.inputs == key.inputs and args[1].shape[-2] == length > 1:
+            unmasked = len(args) < 4 or args[3] is None
+            node.two_way = (length, node.inputs) if unmasked else node.two_way
+
+    def first_mixing(self, name: str, args: Any, dependent: bool, path: str) -> None:
+        """Look at one operator, in the module at `path`, until `starts_two_way` is known."""
+        if not dependent:
+            self._masked |= name in _MASKING and args[0].ndim > 2
+        elif name in _SHIFTS:
+            self._shifted = True
+        elif name in ("conv1d", "conv2d", "conv3d") and max(args[1].shape[2:]) > 1:
+            layer = self._model.get_submodule(path)
+            plain = not self._masked and (name == "conv2d" or not self._shifted) and _has_last_tap(layer)
+            self.starts_two_way = plain and _is_centred(*args)
 
     def inspect(self, constants: list[Tensor]) -> None:
         """Look at buffers and example inputs."""
@@ -24,8 +92,7 @@ class CausalityWatch:
     def operator(self, name: str, args: Any, kwargs: dict[str, Any], output: Any, dependent: bool) -> None:
         """Look at one operator. `dependent` says whether it reads the model's input."""
         if name == "scaled_dot_product_attention":
-            mask = args[3] if len(args) > 3 else None
-            if (len(args) > 5 and args[5]) or (mask is not None and _is_triangular(mask)):
+            if _is_causal_attention(args):
                 self.sign = "causal attention"
         elif name in ("tril", "triu") or (name in ("lt", "le", "gt", "ge") and _compares_positions(args)):
             self.sign = "a triangular mask"
@@ -45,6 +112,33 @@ class CausalityWatch:
         elif name in ("conv1d", "conv2d", "conv3d") and _sees_only_the_past(*args):
             self.sign = "a one-sided convolution"
             self.covers_2d_maps |= name == "conv2d"
+
+
+def _is_causal_attention(args: Any) -> bool:
+    return (len(args) > 5 and args[5]) or (len(args) > 3 and args[3] is not None and _is_triangular(args[3]))
+
+
+def _has_last_tap(layer: nn.Module) -> bool:
+    """The mask may already lie in the stored weights."""
+    kernels = [weight for weight in layer.parameters() if weight.ndim > 2 and not weight.is_meta]
+    return all(weight[(..., *[-1] * (weight.ndim - 2))].any() for weight in kernels[:1])
+
+
+def _is_centred(x: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, *rest: Any) -> bool:
+    padding, spans = _padding_and_spans(weight, rest)
+    earlier = x.__dict__.get("_padding", [])
+    if any(before > after for before, after in zip(earlier[::2], earlier[1::2], strict=True)) or 0 in spans:
+        return False
+    if isinstance(padding, str):
+        return padding == "same" or weight.ndim == 4
+    sides = [(padding[axis % len(padding)], span) for axis, span in enumerate(spans)]
+    # Along time, no padding may mean that the end is "now". Images are cut into patches that way.
+    return all(side < span and (side > 0 or weight.ndim == 4) for side, span in sides)
+
+
+def _padding_and_spans(weight: Tensor, rest: tuple[Any, ...]) -> tuple[Any, list[int]]:
+    padding, dilation = (*rest, *([0], [1])[len(rest) :])[:2]
+    return padding, [(size - 1) * dilation[axis % len(dilation)] for axis, size in enumerate(weight.shape[2:])]
 
 
 def _is_triangular(mask: Tensor) -> bool:
@@ -69,9 +163,8 @@ def _compares_positions(args: Any) -> bool:
 
 
 def _sees_only_the_past(x: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, *rest: Any) -> bool:
-    padding, dilation = (*rest, *([0], [1])[len(rest) :])[:2]
+    padding, spans = _padding_and_spans(weight, rest)
     rank = weight.ndim - 2
-    spans = [(size - 1) * dilation[axis % len(dilation)] for axis, size in enumerate(weight.shape[2:])]
     if rank == 1 and not isinstance(padding, str) and padding[0] == spans[0] > 0:
         return True  # padded in full on both sides, for the end to be cut off
     earlier = x.__dict__.get("_padding", [])

@@ -29,7 +29,7 @@ class Graph(Observer):
         self.calls: dict[str, list[Call]] = {}
         self.mixed_lengths: list[tuple[int, ...]] = []
         """The lengths that attention, convolution and recurrence ran along. Batch size changes none."""
-        self.causality = CausalityWatch()
+        self.causality = CausalityWatch(model)
         self._blocks = {path for path, module in model.named_modules() if isinstance(module, Block)}
         self._stack: list[Call] = []
 
@@ -39,8 +39,8 @@ class Graph(Observer):
 
     def start(self, inputs: list[Tensor], constants: list[Tensor]) -> None:
         self.causality.inspect(constants)
-        for tensor in inputs:
-            self._add(tensor, "input", [])
+        for index, tensor in enumerate(inputs):
+            self._add(tensor, "input", []).inputs = 1 << index
 
     def enter(self, path: str) -> None:
         in_block = path in self._blocks or (bool(self._stack) and self._stack[-1].in_block)
@@ -70,6 +70,8 @@ class Graph(Observer):
         sources = args[:1] if name in _FIRST_ARGUMENT_ONLY else (*args, *kwargs.values())
         parents = [node for tensor in tensors_in(sources) if (node := node_of(tensor)) is not None]
         self.causality.operator(name, args, kwargs, output, dependent=bool(parents))
+        if self.causality.starts_two_way is None and self._stack:
+            self.causality.first_mixing(name, args, bool(parents), self._stack[-1].path)
         if "dropout" in name and parents and output is args[0]:
             self._add(output, name, parents)
             _describe(self.nodes[-1], args)
@@ -83,6 +85,8 @@ class Graph(Observer):
         for tensor in tensors_in([output]):
             node = self._add(tensor, name, parents)
             _describe(node, args)
+            if name in ("softmax", "scaled_dot_product_attention"):
+                self.causality.attention(node, args)
             if name in ("add", "addcmul") and len(parents) == 2 and node_of(args[0]) is not None:
                 self._note_sum(node)
         if compat.is_mutable(operator) and isinstance(args[0], Tensor):
@@ -117,6 +121,10 @@ class Graph(Observer):
         owner = self._stack[-1] if self._stack else None
         strides = tensor.stride() if tensor.layout is torch.strided else ()
         node = Node(len(self.nodes), operator, parents, tuple(tensor.shape), strides, owner)
+        for parent in parents:
+            node.inputs |= parent.inputs
+            node.causal_length = node.causal_length or parent.causal_length
+            node.two_way = node.two_way or parent.two_way
         self.nodes.append(node)
         tensor.__dict__["_graph_node"] = node
         return node

@@ -39,6 +39,12 @@ class Node:
     """Still laid out as a convolution left it, so the batch comes first."""
     returned_by: list[tuple[Call, int | None]] = field(default_factory=list)
     """Innermost first."""
+    inputs: int = 0
+    """A bit for each of the model's inputs that it depends on."""
+    causal_length: int | None = None
+    """The number of tokens in causal attention upstream."""
+    two_way: tuple[int, int] | None = None
+    """The number of tokens in unmasked self-attention upstream, and the `inputs` that it saw."""
 
 
 def node_of(tensor: Tensor) -> Node | None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from attnzoo.injection.causality import Causality
 from attnzoo.injection.graph import Graph
 from attnzoo.injection.nodes import Call, Node
 from attnzoo.injection.places import Place
@@ -40,6 +41,7 @@ class Probe:
         else:
             candidates = [as_inputs(model, example_input)]
         self.graph, self._inputs = dry_run(model, candidates, lambda: Graph(model), _REMEDY)
+        self._causality = Causality(model, self._inputs, self.graph.causality)
 
     def branch_paths(self, residual: Residual) -> tuple[str, ...]:
         """The modules at the end of a branch. Sums that agree in these are one site, run repeatedly."""
@@ -88,9 +90,8 @@ class Probe:
         if len(shapes) > 1:
             return f"{path} is called with different numbers of channels"
         place = Place(path, output.item, output.levels, node.shape[axis], len(node.shape), batch_axis, axis)
-        causality = self.graph.causality
-        if causality.sign and place.rank > 2 and (causality.covers_2d_maps or not place.is_2d):
-            return f"the model is causal (it has {causality.sign}), and pooling would leak the future"
+        if (evidence := self._causality.evidence(place, node)) is not None:
+            return f"it is causal ({evidence}), and pooling would leak the future"
         return place
 
     def _batch_axis(self, output: _Output) -> int | None:
