@@ -69,13 +69,17 @@ def write(path: StrPath, kind: str, description: dict[str, Any], tensors: Mappin
     header = json.dumps({"format_version": FORMAT_VERSION, "kind": kind, **description}, default=_plain_number)
     dense, storages = {}, set()
     for name, tensor in tensors.items():
-        tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor  # sharded by FSDP2
-        tensor = tensor.detach().cpu().contiguous()
+        tensor = gathered(tensor)
         storage = tensor.untyped_storage().data_ptr()
         dense[name] = tensor.clone() if storage in storages else tensor  # tied weights
         storages.add(storage)
     with atomic(path) as temporary:
         safetensors.torch.save_file(dense, temporary, {_METADATA_KEY: header})
+
+
+def gathered(tensor: Tensor) -> Tensor:
+    """All of `tensor`, dense and on the CPU, even if FSDP2 has sharded it."""
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu().contiguous()
 
 
 def read(path: StrPath, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from attnzoo import registry
-from attnzoo.injection.install import build, install, refuse_distributed
+from attnzoo.injection.install import build, install, refuse_distributed, refuse_offloaded
 from attnzoo.injection.selection import Selector
 from attnzoo.injection.sites import EXCLUDED, NEEDS_2D, OCCUPIED, OUTER, Site, Where, find_sites
 from attnzoo.messages import first_few
@@ -54,6 +54,7 @@ def inject(
     """
     host = unwrap(model)
     refuse_distributed(model, "inject")
+    refuse_offloaded(host, "inject")
     if fixed := {"device", "dtype", "channels"} & options.keys():
         raise TypeError(f"inject takes {fixed.pop()} from each site. Leave that option out.")
     registry.check_block_options(block, options, also=("targets", "exclude", "where", "identity", "example_input"))

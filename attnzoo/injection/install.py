@@ -10,8 +10,9 @@ from attnzoo import registry
 from attnzoo.blocks import BUILT_IN, Ghost
 from attnzoo.blocks.foreign import Blended
 from attnzoo.devices import free_bytes
+from attnzoo.injection import masks
 from attnzoo.injection.attachment import CHILD, Attachment, Place, hang
-from attnzoo.injection.guard import guard
+from attnzoo.injection.guard import guard, guard_carrier
 from attnzoo.injection.selection import lineage
 from attnzoo.registry import BlockSpec
 from attnzoo.tracing.inputs import as_inputs
@@ -32,6 +33,16 @@ def refuse_distributed(model: nn.Module, action: str) -> None:
             )
 
 
+def refuse_offloaded(model: nn.Module, action: str) -> None:
+    """accelerate keeps an offloaded layer's weights on the meta device, where a new block would have no values."""
+    for path, module in model.named_modules():
+        if "_hf_hook" in module.__dict__ and any(weight.is_meta for weight in module.parameters(recurse=False)):
+            raise RuntimeError(
+                f"{path or type(model).__name__} is offloaded, so a block there would have no weights. "
+                f"Load the model without offloading and call attnzoo.{action} on that."
+            )
+
+
 def build(model: nn.Module, requests: Sequence[Request]) -> list[Attachment]:
     """One attachment a request, with the device, dtype and mode of its place."""
     weights = [_nearest_weight(model, place.path) for place, _, _ in requests]
@@ -39,6 +50,9 @@ def build(model: nn.Module, requests: Sequence[Request]) -> list[Attachment]:
     built = []
     for (place, block, options), weight in zip(requests, weights, strict=True):
         module = registry.create(block, place.channels, device=weight.device, dtype=weight.dtype, **options)
+        if not weight.is_meta:  # or transformers' `post_init` would initialise the block again
+            for layer in module.modules():
+                layer.__dict__["_is_hf_initialized"] = True
         attachment = Attachment(module, place, {"block": registry.name_of(block), "options": options})
         built.append(attachment.train(model.get_submodule(place.path.rpartition(".")[0]).training))
     return built
@@ -50,9 +64,12 @@ def install(model: nn.Module, built: Sequence[Attachment]) -> None:
     for attachment in built:
         path, levels = attachment.place.path, attachment.place.levels
         hang(attachment, model.get_submodule(path))
+        guard_carrier(model.get_submodule(path))
         guarded.update(dict.fromkeys(list(lineage(path))[1 : levels + 3] or [""]))
     for path in guarded:
         guard(model.get_submodule(path))
+    for module in masks.listen(model, [attachment.place for attachment in built]):
+        guard(module)
 
 
 def _nearest_weight(model: nn.Module, path: str) -> Tensor:
@@ -81,7 +98,7 @@ def _check_memory(requests: Sequence[Request], weights: Sequence[Tensor]) -> Non
         key = (place.channels, id(block), id(options))
         if key not in counts:
             sample = registry.create(block, place.channels, device="meta", **options)
-            _check_shape(sample, place.channels, registry.label(block))
+            check_shape(sample, place.channels, registry.label(block))
             counts[key] = sum(parameter.numel() for parameter in sample.parameters())
         needed[weight.device] = needed.get(weight.device, 0) + counts[key] * weight.element_size()
     for device, size in needed.items():
@@ -100,7 +117,8 @@ class _OutputShape(Observer):
         return output
 
 
-def _check_shape(block: nn.Module, channels: int, name: str) -> None:
+def check_shape(block: nn.Module, channels: int, name: str) -> None:
+    """Raise unless `block` keeps the shape of a map."""
     block = block.inner if isinstance(block, Blended) else block
     if type(block) in BUILT_IN.values() and not isinstance(block, Ghost):
         return

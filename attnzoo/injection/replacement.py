@@ -1,0 +1,74 @@
+"""What becomes of a block when another tool replaces a layer."""
+
+import dataclasses
+
+from torch import nn
+
+from attnzoo import compat
+from attnzoo.injection.adapters import is_wrapper
+from attnzoo.injection.attachment import CHILD, attachment_of, attachments, hang, has_hook, unhang
+
+
+def pass_on(parent: nn.Module, name: str, new: object) -> list[str]:
+    """Give `new` the attention that ran on the output of the child `name`. Returns the carriers' paths in `new`."""
+    old = parent._modules.get(name)
+    if old is None or new is old:
+        return []
+    _refuse_fusing_across(parent, name, new)
+    lost = list(attachments(old))
+    if not lost:
+        return []
+    path, carrier, attachment = lost[0]
+    carriers = list(attachments(new)) if isinstance(new, nn.Module) else []
+    if carrier is old and isinstance(new, nn.Module) and _adapts(new, old):
+        unhang(old)
+        hang(attachment, new)
+        return [""]
+    for _, kept, carried in carriers:
+        hang(carried, kept)  # a converter may copy children but not hooks
+    if carriers:
+        return [path for path, _, _ in carriers]
+    depth = path.count(".") + bool(path)
+    at_output = depth <= attachment.place.levels
+    if not at_output and _is_dropped(new):
+        return []  # a whole residual block is being dropped
+    if not at_output or len(lost) > 1 or not isinstance(new, nn.Module):
+        raise RuntimeError(order_of_calls(f"{name!r} carries attention, which this change would lose"))
+    attachment.place = dataclasses.replace(attachment.place, levels=attachment.place.levels - depth)
+    if not has_hook(carrier):  # it lives on at the end of a fused module
+        del carrier._modules[CHILD]
+    hang(attachment, new)
+    return [""]
+
+
+def order_of_calls(problem: str) -> str:
+    """`problem`, and the remedy."""
+    return f"{problem}. Change or fuse the model first and call attnzoo.inject after, or call attnzoo.eject first."
+
+
+def _adapts(new: nn.Module, old: nn.Module) -> bool:
+    """Whether `new` is `old` plus an update that can be merged into it, which the block must therefore follow."""
+    is_adapter = is_wrapper(new) or any("lora" in name.lower() for name, _ in new.named_parameters())
+    return is_adapter and any(child is old for child in new.children())
+
+
+def _is_dropped(new: object) -> bool:
+    return new is None or isinstance(new, nn.Identity)
+
+
+def _fused_layers(module: object) -> list[nn.Module]:
+    is_fused = isinstance(module, nn.Sequential) and type(module).__module__.startswith("torch.ao.nn.intrinsic")
+    return list(module) if is_fused else []  # type: ignore[call-overload]
+
+
+def _refuse_fusing_across(parent: nn.Module, name: str, new: object) -> None:
+    """Two layers with a block between them cannot become one."""
+    names = list(parent._modules)
+    old, index = parent._modules[name], names.index(name)
+    before = parent._modules[names[index - 1]] if index else None
+    between = any(attachment_of(layer) for layer in _fused_layers(new)[:-1])
+    if isinstance(old, compat.BatchNorm) and _is_dropped(new):  # folded into the layer before it
+        between |= hasattr(before, "weight") and attachment_of(before) is not None
+        between |= attachment_of(old) is not None and any(isinstance(layer, nn.ReLU) for layer in _fused_layers(before))
+    if between:
+        raise RuntimeError(order_of_calls(f"Fusing {name!r} would move the attention that lies between its layers"))
