@@ -12,7 +12,7 @@ _EXPORTS = {
     "registry": "create list_blocks register",
     "injection.inject": "SkippedSitesWarning inject",
     "injection.sites": "Site find_sites",
-    "injection.lifecycle": "disabled eject freeze_host injected",
+    "injection.lifecycle": "disabled eject freeze_host injected unfreeze_host",
     "injection.persistence": "load save",
     "injection.ghostify": "ghostify",
     "profiling.count": "profile",
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from attnzoo.injection.lifecycle import eject as eject
     from attnzoo.injection.lifecycle import freeze_host as freeze_host
     from attnzoo.injection.lifecycle import injected as injected
+    from attnzoo.injection.lifecycle import unfreeze_host as unfreeze_host
     from attnzoo.injection.persistence import load as load
     from attnzoo.injection.persistence import save as save
     from attnzoo.injection.sites import Site as Site

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from attnzoo.injection import backbone
 from attnzoo.injection.attachment import CHILD, Attachment, attachments, unhang
 from attnzoo.injection.guard import FROZEN, guard, hold_statistics, unguard
 from attnzoo.injection.inject import ModelT
@@ -24,14 +25,10 @@ def eject(model: ModelT) -> ModelT:
     require_attachments(model, "eject")
     for _, carrier, _ in list(attachments(model)):
         unhang(carrier)
+    unfreeze_host(model)
     for module in model.modules():
         unguard(module)
-        if FROZEN in module.__dict__:
-            frozen = set(module.__dict__.pop(FROZEN))
-            for name, parameter in module.named_parameters():
-                if name in frozen:
-                    parameter.requires_grad_(True)
-            module.train(module.training)
+        module.__dict__.pop(backbone.BASELINE, None)
     return model
 
 
@@ -57,6 +54,8 @@ def freeze_host(model: ModelT) -> ModelT:
     refuse_distributed(model, "freeze_host")
     host = unwrap(model)
     attention = {id(p) for attachment in require_attachments(host, "train") for p in attachment.parameters()}
+    if FROZEN not in host.__dict__:
+        backbone.remember(host)
     frozen = host.__dict__.setdefault(FROZEN, [])
     for name, parameter in host.named_parameters():
         if parameter.requires_grad and id(parameter) not in attention:
@@ -64,6 +63,19 @@ def freeze_host(model: ModelT) -> ModelT:
             frozen.append(name)
     guard(host)
     hold_statistics(host)
+    return model
+
+
+def unfreeze_host(model: ModelT) -> ModelT:
+    """Undo `freeze_host`. Parameters that were frozen before it stay frozen. Returns the model."""
+    refuse_distributed(model, "unfreeze_host")
+    for module in unwrap(model).modules():
+        if FROZEN in module.__dict__:
+            frozen = set(module.__dict__.pop(FROZEN))
+            for name, parameter in module.named_parameters():
+                if name in frozen:
+                    parameter.requires_grad_(True)
+            module.train(module.training)
     return model
 
 

@@ -1,3 +1,4 @@
+import copy
 import warnings
 
 import pytest
@@ -6,7 +7,7 @@ import torchvision
 from torch import nn
 
 import attnzoo
-from tests.helpers import inject_random, snapshot, tiny_resnet
+from tests.helpers import BLOCKS, inject_random, randomise, snapshot, tiny_resnet
 
 
 def fails_at_the_second_site(channels, built=[]):  # noqa: B006
@@ -111,7 +112,41 @@ def test_freeze_host_holds_weights_and_statistics(convert):
     model(torch.randn(4, 3, 6, 6)).square().sum().backward()
     optimiser.step()
     moved = {key for key, value in model.state_dict().items() if not torch.equal(value, before[key])}
-    assert moved == {key for key in before if ".attnzoo." in key and not key.endswith("identity_start")}
+    assert moved == {
+        key for key in before if ".attnzoo." in key and not key.endswith(("identity_start", "_extra_state"))
+    }
+
+
+def test_unfreeze_host():
+    model = inject_random(tiny_resnet())
+    model.stem.requires_grad_(False)
+    attnzoo.unfreeze_host(attnzoo.freeze_host(model).train())(torch.randn(2, 3, 6, 6))
+    assert [name for name, p in model.named_parameters() if not p.requires_grad] == ["stem.weight", "stem.bias"]
+    assert model.body[0].bn.num_batches_tracked == 1
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+@pytest.mark.parametrize("name", [*BLOCKS, "timm:se"])
+def test_identity_start_survives_meta_construction(name, order):
+    with torch.device("meta"):
+        model = attnzoo.inject(tiny_resnet(blocks=1), name)
+    for parameter in model.to_empty(device="cpu").parameters():
+        parameter.detach().fill_(torch.nan)
+    for module in order(list(model.modules())):
+        getattr(module, "reset_parameters", lambda: None)()
+    x = torch.randn(2, 3, 6, 6)
+    with attnzoo.disabled(model):
+        bare = model(x)
+    torch.testing.assert_close(model(x), bare)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_reset_parameters_restores_the_identity_start_of_a_copy(name):
+    original = randomise(attnzoo.create(name, 8, identity=True).eval())
+    block, x = copy.deepcopy(original), torch.randn(2, 8, 6, 6)
+    block.reset_parameters()
+    torch.testing.assert_close(block(x), x)
+    assert not torch.allclose(original(x), x)
 
 
 def test_ghostify():

@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 from torch import nn
 
 import attnzoo
-from tests.helpers import BLOCKS, inject_random, snapshot, tiny_resnet
+from tests.helpers import BLOCKS, inject_random, randomise, snapshot, tiny_resnet
 
 X = torch.linspace(-1, 1, 3 * 7 * 5).view(1, 3, 7, 5)
 
@@ -110,3 +111,171 @@ def test_failed_save_keeps_the_old_file(saved, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         attnzoo.save(inject_random(tiny_resnet()), saved)
     assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]
+
+
+def test_save_keeps_permissions_and_follows_a_link(saved):
+    link, before = saved.with_name("link"), saved.read_bytes()
+    link.symlink_to(saved.name)
+    saved.chmod(0o640)
+    attnzoo.save(inject_random(tiny_resnet()), link)
+    assert link.is_symlink() and saved.stat().st_mode & 0o777 == 0o640 and saved.read_bytes() != before
+
+
+def with_prefix(prefix, state):
+    return {prefix + key: value for key, value in state.items()}
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        torch.save,
+        safetensors.torch.save_file,
+        lambda state, path: torch.save({"epoch": 3, "net": with_prefix("module._orig_mod.", state), "at": path}, path),
+        lambda state, path: torch.save({key: sum([value] * 3) / 3 for key, value in state.items()}, path),
+    ],
+)
+def test_a_state_dict_describes_its_injection(write, tmp_path):
+    model = inject_random(tiny_resnet(), "rema", scale=3, order="rcam_rsam", R=1.5, targets="body.0")
+    inject_random(model, "timm:se", rd_ratio=0.5, where="output")
+    write(model.state_dict(), tmp_path / "a")
+    torch.testing.assert_close(attnzoo.load(tiny_resnet(), tmp_path / "a")(X), model(X))
+
+
+def test_a_moving_average_keeps_the_description():
+    model = inject_random(tiny_resnet(), "rema", scale=3)
+    average = copy.deepcopy(model)
+    for _ in range(20):
+        for mean, value in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
+            mean.copy_(0.93 * mean + 0.07 * value)
+    torch.testing.assert_close(attnzoo.load(tiny_resnet(), average.state_dict())(X), model(X), rtol=1e-4, atol=1e-4)
+
+
+def test_a_checkpoint_runs_no_code(tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return open, (str(tmp_path / "touched"), "w")
+
+    model = inject_random(tiny_resnet())
+    torch.save({"state_dict": model.state_dict(), "callback": Touch()}, tmp_path / "a")
+    assert torch.equal(attnzoo.load(tiny_resnet(), tmp_path / "a")(X), model(X))
+    assert not (tmp_path / "touched").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: {"teacher": state, "student": state}, "several injected models: teacher, student"),
+        (lambda state: with_prefix("a.", state) | with_prefix("b.", state), "several models that fit"),
+        (lambda state: {k: v for k, v in state.items() if "_extra_state" not in k}, "inject as before"),
+        (lambda state: {k: v for k, v in state.items() if k != "head.bias"}, "the file lacks head.bias"),
+        (lambda state: {k: v for k, v in state.items() if "fc1.bias" not in k}, r"the file lacks body\.0.*fc1"),
+        (lambda state: {k: v[:-1] if "_extra_state" in k else v for k, v in state.items()}, "damaged"),
+    ],
+)
+def test_an_unclear_state_dict_leaves_the_host_untouched(change, message):
+    host = tiny_resnet()
+    before = snapshot(host)
+    with pytest.raises(ValueError, match=message):
+        attnzoo.load(host, change(inject_random(tiny_resnet()).state_dict()))
+    assert snapshot(host) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("rema", {"scale": 4}),
+        ("rema", {"order": "rsam_rcam"}),
+        ("rsam", {"scale": 3}),
+        ("bottleneck_am", {"dilation": 2}),
+        ("simam", {"regulariser": 0.1}),
+        ("ghost", {"stride": 2}),
+    ],
+)
+def test_weights_never_load_under_other_options(name, options):
+    usual, other = attnzoo.create(name, 8), attnzoo.create(name, 8, **options)
+    for source, target in [(usual, other), (other, usual)]:
+        with pytest.raises(RuntimeError, match=f"saved with {next(iter(options))}="):
+            target.load_state_dict(source.state_dict(), strict=False)
+
+
+@pytest.mark.parametrize(
+    ("saved", "block", "options", "message"),
+    [
+        ("se", "cca", {}, "saved from 'se', not 'cca'"),
+        ("se", "se", {"identity": False}, "saved with identity=True"),
+        ("timm:se", "timm:se", {"gate_layer": "hard_sigmoid"}, "saved with gate_layer='sigmoid'"),
+    ],
+)
+def test_weights_never_load_into_another_injection(saved, block, options, message):
+    state = inject_random(tiny_resnet(), saved).state_dict()
+    with pytest.raises(RuntimeError, match=message):
+        attnzoo.inject(tiny_resnet(), block, **options).load_state_dict(state, strict=False)
+
+
+def test_parameters_alone_are_asked_for_their_buffer():
+    weights = dict(inject_random(tiny_resnet(), "se").named_parameters())
+    with pytest.raises(RuntimeError, match="lack the buffer identity_start"):
+        attnzoo.inject(tiny_resnet(), "se").load_state_dict(weights, strict=False)
+
+
+def train_a_step(model):
+    model.train()(X).square().mean().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    return model.eval()
+
+
+@pytest.fixture
+def tuned(tmp_path):
+    """A host, and a copy whose attention and head were trained and saved."""
+    host = tiny_resnet()
+    model = attnzoo.freeze_host(inject_random(copy.deepcopy(host)))
+    model.head.requires_grad_(True)
+    attnzoo.save(train_a_step(model).requires_grad_(False), tmp_path / "a", attention_only=True)
+    return host, model, tmp_path / "a"
+
+
+def test_attention_only_keeps_a_trained_head_through_two_saves(tuned):
+    host, model, path = tuned
+    attnzoo.save(attnzoo.load(copy.deepcopy(host), path), path, attention_only=True)
+    assert {key for key in safetensors.torch.load_file(path) if "attnzoo" not in key} == {"head.weight", "head.bias"}
+    assert torch.equal(attnzoo.load(host, path)(X), model(X))
+
+
+@pytest.mark.parametrize("head", [nn.Identity, lambda: nn.Conv2d(8, 5, 1)])
+def test_attention_only_loads_under_another_head(tuned, head):
+    host, model, path = tuned
+    host.head = model.head = head()
+    with pytest.warns(UserWarning, match="trained head .* is not loaded"):
+        attnzoo.load(host, path)
+    assert torch.equal(host(X), model(X))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_attention_only_loads_at_another_precision(tuned, dtype):
+    host, model, path = tuned
+    torch.testing.assert_close(attnzoo.load(host.to(dtype), path)(X.to(dtype)).float(), model(X), rtol=0.1, atol=0.1)
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+@pytest.mark.parametrize("layer", ["stem", "body.1.conv2"])
+def test_attention_only_refuses_other_backbone_weights(layer, frozen, tmp_path):
+    host = tiny_resnet()
+    model = inject_random(copy.deepcopy(host), targets="body.0")
+    attnzoo.save(attnzoo.freeze_host(model) if frozen else model, tmp_path / "a", attention_only=True)
+    randomise(host.get_submodule(layer), 0.01)
+    before = snapshot(host)
+    with pytest.raises(ValueError, match=f"other weights in {layer}"):
+        attnzoo.load(host, tmp_path / "a")
+    assert snapshot(host) == before
+
+
+@pytest.mark.parametrize("freeze", ["by hand", "then unfreeze"])
+def test_attention_only_keeps_whatever_else_was_trained(freeze, tmp_path):
+    host = tiny_resnet()
+    if freeze == "by hand":
+        model = inject_random(copy.deepcopy(host).requires_grad_(False))
+        model.head.requires_grad_(True)
+    else:
+        model = attnzoo.unfreeze_host(attnzoo.freeze_host(inject_random(copy.deepcopy(host))))
+    attnzoo.save(train_a_step(model), tmp_path / "a", attention_only=True)
+    assert torch.equal(attnzoo.load(host, tmp_path / "a")(X), model(X))
