@@ -1,0 +1,176 @@
+"""transformers and peft."""
+
+import copy
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import attnzoo
+from tests.helpers import inject_random, randomise
+from tests.integrations.recipes import run_recipe
+
+transformers = pytest.importorskip("transformers")
+peft = pytest.importorskip("peft")
+
+X = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+IDS = torch.arange(12).view(2, 6)
+SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+
+
+def resnet(kind=transformers.ResNetForImageClassification):
+    return kind(transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic"))
+
+
+def vit():
+    return transformers.ViTForImageClassification(transformers.ViTConfig(image_size=32, patch_size=8, **SMALL))
+
+
+def bert():
+    return transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=20, **SMALL))
+
+
+def detr():
+    backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], out_indices=[2])
+    sizes = {f"{half}_{name}": 2 for half in ("encoder", "decoder") for name in ("attention_heads", "ffn_dim")}
+    config = transformers.DetrConfig(backbone_config=backbone, d_model=16, encoder_layers=1, decoder_layers=1, **sizes)
+    return transformers.DetrForObjectDetection(config)
+
+
+def input_for(build):
+    return IDS if build is bert else X
+
+
+def pretrained(build):
+    """The same weights in every process."""
+    torch.manual_seed(1)
+    return randomise(build()).eval()
+
+
+def with_lora(order, **options):
+    config = peft.LoraConfig(r=2, init_lora_weights=False, **{"target_modules": "all-linear", **options})
+    if order == "inject first":
+        return peft.get_peft_model(inject_random(pretrained(vit), "gc", example_input=X), config).eval()
+    return inject_random(peft.get_peft_model(pretrained(vit), config).eval(), "gc", example_input=X)
+
+
+def train(model, folder):
+    settings = transformers.TrainingArguments(
+        folder, max_steps=2, save_steps=2, learning_rate=0.01, use_cpu=True, report_to=[], label_names=["labels"]
+    )
+    samples = [{"pixel_values": x, "labels": label} for label, x in enumerate(X)]
+    transformers.Trainer(model, settings, train_dataset=samples).train()
+    return model.eval()
+
+
+either_order = pytest.mark.parametrize("order", ["inject first", "peft first"])
+
+
+def reopen(folder):
+    for name, want in torch.load(f"{folder}/expected.pt").items():
+        path, build = f"{folder}/{name}", globals()[name.partition("-")[0]]
+        if "lora" in name:
+            models = [
+                peft.PeftModel.from_pretrained(attnzoo.load(pretrained(build), path), path),
+                attnzoo.load(peft.PeftModel.from_pretrained(pretrained(build), path), path),
+            ]
+        else:
+            models = [attnzoo.load(build(), path)]
+        for model in models:
+            torch.testing.assert_close(model.eval()(input_for(build)).logits, want, msg=name)
+
+
+def test_checkpoints_reopen_in_a_new_process(tmp_path):
+    expected = {}
+    for build, block in [(resnet, "rema"), (vit, "se"), (bert, "gc"), (detr, "se")]:
+        model = inject_random(pretrained(build), block, example_input=input_for(build))
+        model.save_pretrained(tmp_path / build.__name__, max_shard_size="10KB" if build in (vit, detr) else "1GB")
+        expected[build.__name__] = model(input_for(build)).logits
+    assert (tmp_path / "detr/model.safetensors.index.json").exists()
+    trained = {
+        "resnet-trainer": inject_random(pretrained(resnet)),
+        "vit-lora-a": with_lora("inject first", modules_to_save=["classifier"]),
+        "vit-lora-b": with_lora("peft first", modules_to_save=["classifier"]),
+    }
+    for name, model in trained.items():
+        expected[f"{name}/checkpoint-2"] = train(model, tmp_path / name)(X).logits
+    torch.save(expected, tmp_path / "expected.pt")
+    code = f"import sys; from {__name__} import reopen; reopen(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+
+
+@pytest.mark.parametrize("name", ["cbam", "simam", "bam", "lka"])
+def test_injecting_in_the_constructor(name, tmp_path):
+    class WithAttention(transformers.ResNetForImageClassification):
+        def __init__(self, config):
+            super().__init__(config)
+            attnzoo.inject(self, name)
+            self.post_init()
+
+    host = pretrained(resnet)
+    host.save_pretrained(tmp_path / "host")
+    model = WithAttention.from_pretrained(tmp_path / "host")
+    torch.testing.assert_close(model(X).logits, host(X).logits)
+    randomise(model).save_pretrained(tmp_path / "tuned")
+    torch.testing.assert_close(WithAttention.from_pretrained(tmp_path / "tuned")(X).logits, model(X).logits)
+
+
+def test_post_init_leaves_trained_blocks_alone():
+    model = inject_random(pretrained(resnet))
+    want = model(X).logits
+    model._is_hf_initialized = False
+    model.post_init()
+    assert torch.equal(model(X).logits, want)
+
+
+def test_an_offloaded_host_is_refused(tmp_path):
+    pretrained(resnet).save_pretrained(tmp_path)
+    places = {"resnet.embedder": "cpu", "resnet.encoder": "disk", "resnet.pooler": "cpu", "classifier": "cpu"}
+    model = transformers.ResNetForImageClassification.from_pretrained(
+        tmp_path, device_map=places, offload_folder=tmp_path / "offloaded"
+    )
+    with pytest.raises(RuntimeError, match="is offloaded"):
+        attnzoo.inject(model, "se")
+
+
+@either_order
+def test_blocks_train_beside_lora_and_survive_merging(order):
+    model = with_lora(order)
+    blocks = attnzoo.injected(model)
+    assert len(blocks) == 4 and not [name for name in blocks if "lora_" in name or "base_layer" in name]
+    assert not [name for name, _ in model.named_parameters() if "attnzoo" in name and "lora_" in name]
+    want = model(X).logits
+    want.square().sum().backward()
+    assert all(block.mlp.fc2.weight.grad.any() for block in blocks.values())
+    with model.disable_adapter():
+        torch.testing.assert_close(model(X).logits, pretrained(vit)(X).logits)
+    assert model.get_model_status().active_adapters == ["default"]
+    merged = model.merge_and_unload()
+    assert list(attnzoo.injected(merged).values()) == list(blocks.values())
+    torch.testing.assert_close(merged(X).logits, want)
+    torch.testing.assert_close(attnzoo.load(vit(), merged.state_dict()).eval()(X).logits, want)
+    assert b"peft" not in pickle.dumps(merged).replace(b"_hf_peft", b"")
+
+
+def test_attention_never_runs_without_its_adapter_or_with_another(tmp_path):
+    first = with_lora("inject first")
+    first.save_pretrained(tmp_path / "a")
+    randomise(copy.deepcopy(first)).save_pretrained(tmp_path / "b")
+    host = attnzoo.load(pretrained(vit), tmp_path / "a")
+    with pytest.raises(RuntimeError, match=r"PeftModel\.from_pretrained"):
+        host(X)
+    model = peft.PeftModel.from_pretrained(host, tmp_path / "a")
+    with pytest.raises(RuntimeError, match="saved with different attention"):
+        model.load_adapter(tmp_path / "b", "b")
+    torch.testing.assert_close(model(X).logits, first(X).logits)
+
+
+@pytest.mark.parametrize("heading", ["transformers", "peft"])
+def test_recipe(heading, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pretrained(vit).save_pretrained("base")
+    names = run_recipe(heading, name="base", train=lambda model: train(model, "run"))
+    assert len(attnzoo.injected(names["again"])) == 4
+    torch.testing.assert_close(names["again"](X).logits, names["model"](X).logits)
