@@ -59,7 +59,7 @@ class Profile(Cost):
     """Injected blocks, and attnzoo blocks written into the model. Ghost counts as host unless injected."""
 
     def rows(self, by: Breakdown = "module", depth: int | None = 1) -> list[dict[str, Any]]:
-        """One breakdown, then the total. `depth` limits how far down modules are listed."""
+        """One breakdown, then the total with what it leaves out. `depth` limits how far down modules are listed."""
         if by not in get_args(Breakdown):
             raise ValueError(unknown("breakdown", by, get_args(Breakdown)))
         if by == "module":
@@ -72,11 +72,15 @@ class Profile(Cost):
             costs = dict(sorted(self.by_operator.items(), key=lambda item: -item[1].flops))
         else:
             costs = {"host": self.host, "attention": self.attention}
-        return [{by: name, **cost.figures()} for name, cost in [*costs.items(), ("total", self)]]
+        rows = [{by: name, **cost.figures()} for name, cost in [*costs.items(), ("total", self)]]
+        if self.uncounted:
+            rows[-1]["uncounted"] = ", ".join(self.uncounted)
+        return rows
 
     def table(self, by: Breakdown = "module", depth: int | None = 1, format: Format = "table") -> str:
         """`rows` as a table, JSON, CSV, Markdown or LaTeX."""
-        return Table([Column(by, by.capitalize()), *COST_COLUMNS], self.rows(by, depth)).render(format)
+        left_out = [Column("uncounted", "Not counted")] if self.uncounted else []
+        return Table([Column(by, by.capitalize()), *COST_COLUMNS, *left_out], self.rows(by, depth)).render(format)
 
     def to_dict(self, depth: int | None = None) -> dict[str, Any]:
         """Everything, as plain data."""
@@ -91,7 +95,8 @@ class Profile(Cost):
         }
 
     def __repr__(self) -> str:
-        return f"Profile({', '.join(f'{name}={value}' for name, value in self.figures().items())})"
+        shown: dict[str, Any] = {**self.figures(), **({"uncounted": self.uncounted} if self.uncounted else {})}
+        return f"Profile({', '.join(f'{name}={value}' for name, value in shown.items())})"
 
     def __str__(self) -> str:
-        return self.table() + (f"\nNot counted: {', '.join(self.uncounted)}" if self.uncounted else "")
+        return self.table()

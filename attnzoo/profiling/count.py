@@ -12,6 +12,7 @@ from attnzoo.injection.attachment import CHILD
 from attnzoo.injection.selection import lineage, within
 from attnzoo.profiling import operators
 from attnzoo.profiling.cost import Cost, Profile
+from attnzoo.profiling.packed import packed_parameters
 from attnzoo.tracing.inputs import Inputs, as_inputs, guess_inputs
 from attnzoo.tracing.operators import Observer
 from attnzoo.tracing.run import dry_run
@@ -45,7 +46,7 @@ class _Counter(Observer):
         if cost is None:
             self.uncounted[operators.name_of(operator)] += 1
         elif cost.flops:
-            self.costs[self._stack[-1] if self._stack else "", operators.name_of(operator)].add(cost)
+            self.costs[self._stack[-1] if self._stack else "", operators.family_of(operator)].add(cost)
 
 
 def profile(model: nn.Module, /, *inputs: Any, output_size: Sequence[int] | None = None, **kwargs: Any) -> Profile:
@@ -99,6 +100,8 @@ def _summarise(model: nn.Module, counter: _Counter, inputs: Inputs) -> Profile:
     own: dict[str, Cost] = defaultdict(Cost)
     for name, parameter in model.named_parameters():
         own[name.rpartition(".")[0]].params += parameter.numel()
+    for path, module in modules.items():
+        own[path].params += packed_parameters(module)
     for (path, operator), cost in counter.costs.items():
         own[path].add(cost)
         result.by_operator.setdefault(operator, Cost()).add(cost)

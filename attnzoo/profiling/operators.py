@@ -1,6 +1,7 @@
 """What each operator costs: fvcore's handles where they are right, and ours for the rest."""
 
 import math
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnzoo import compat
 from attnzoo.profiling.cost import Cost
+from attnzoo.profiling.packed import quantised_cost
 from attnzoo.tracing.operators import tensors_in
 
 with warnings.catch_warnings():
@@ -88,11 +91,58 @@ def _attention(args: Sequence[Any], output: Tensor) -> Cost:
     return Cost(macs=macs, elementwise=(1 + _SOFTMAX) * scores, fvcore=macs)
 
 
+def _recurrent(gates: int, elementwise: int) -> Rule:
+    """Counted from shapes alone, so that every back end and packed weights give the same."""
+
+    def rule(args: Sequence[Any], output: Tensor) -> Cost:
+        is_packed_sequence = isinstance(args[1], Tensor) and not args[1].is_floating_point()
+        states = list(tensors_in([args[1 + is_packed_sequence]]))
+        width, hidden = states[0].shape[-1], states[-1].shape[-1]  # they differ in an LSTM with projections
+        cells = states[0].shape[0] if states[0].ndim == 3 else 1
+        directions = output.shape[-1] // width
+        inputs = directions * args[0].shape[-1] + (cells - directions) * directions * width
+        steps = math.prod(args[0].shape[:-1])
+        macs = steps * hidden * (gates * (inputs + cells * width) + (cells * width if width != hidden else 0))
+        return Cost(macs=macs, fvcore=macs, elementwise=steps * cells * hidden * elementwise)
+
+    return rule
+
+
+def _fft(args: Sequence[Any], output: Tensor) -> Cost:
+    """The customary 5 N log₂ N for a complex transform, and half of it for a real one."""
+    signal = output if args[0].is_complex() else args[0]
+    points = math.prod(signal.shape[axis] for axis in args[1])
+    return Cost(elementwise=round((5 if signal.is_complex() else 2.5) * signal.numel() * math.log2(max(points, 1))))
+
+
+def _in_real_numbers(cost: Cost, name: str, args: Sequence[Any]) -> Cost:
+    """A complex product is four real ones and two sums. Other work is done on both parts."""
+    operands = sum(x.is_complex() for x in tensors_in(args)) + sum(isinstance(x, complex) for x in args)
+    if not operands or name.startswith("_fft"):
+        return cost
+    each = 6 if name in ("mul", "div") and operands > 1 else 2
+    return Cost(macs=4 * cost.macs, fvcore=cost.fvcore + 3 * cost.macs, elementwise=each * cost.elementwise)
+
+
 _SOFTMAX = 3  # exponential, sum, division
 _resample = jit_handles.elementwise_flop_counter
 
 _RULES_BY_NAMES: dict[str, Rule] = {
     "convolution _convolution": _macs(_convolution),
+    # Taken whole, since torch would make three real convolutions of a complex one.
+    "conv1d conv2d conv3d": _macs(lambda args, output: output.numel() * math.prod(args[1].shape[1:])),
+    "conv_transpose1d conv_transpose2d conv_transpose3d": _macs(
+        lambda args, output: args[0].numel() * math.prod(args[1].shape[1:])
+    ),
+    "lstm lstm_cell quantized_lstm quantized_lstm_cell_dynamic": _recurrent(gates=4, elementwise=13),
+    "gru gru_cell quantized_gru quantized_gru_cell_dynamic": _recurrent(gates=3, elementwise=10),
+    "rnn_tanh rnn_relu rnn_tanh_cell rnn_relu_cell quantized_rnn_tanh_cell_dynamic quantized_rnn_relu_cell_dynamic": (
+        _recurrent(gates=1, elementwise=2)
+    ),
+    "_fft_c2c _fft_r2c _fft_c2r": _fft,
+    "_int_mm _scaled_mm _weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu": _macs(
+        lambda args, output: output.numel() * args[0].shape[-1]
+    ),
     "linear": _product(jit_handles.linear_flop_jit),
     "addmm": _product(jit_handles.addmm_flop_jit),
     # `matmul` and `einsum` are taken apart into these, which gets broadcasting right.
@@ -132,8 +182,11 @@ _RULES_BY_NAMES: dict[str, Rule] = {
     "rand randn rand_like randn_like randint randperm uniform normal bernoulli item _local_scalar_dense "
     "pad constant_pad_nd roll flip rot90 repeat repeat_interleave tile tril triu meshgrid unsafe_split "
     "index index_select index_put gather scatter embedding pixel_shuffle pixel_unshuffle channel_shuffle "
+    "quantize_per_tensor quantize_per_channel dequantize dequantize_per_tensor dequantize_per_channel "
+    "_pack_padded_sequence complex resolve_conj resolve_neg "
     "im2col dropout feature_dropout alpha_dropout feature_alpha_dropout": _per_output(0),
 }
+_NAMESPACES = {"aten", "torchvision", "quantized", "quantized_decomposed"}
 _RULES = {name: rule for names, rule in _RULES_BY_NAMES.items() for name in names.split()}
 
 
@@ -143,16 +196,28 @@ def name_of(operator: Any) -> str:
     return name if name.endswith("__") else name.removesuffix("_")
 
 
+def family_of(operator: Any) -> str:
+    """The name that an operator is listed under."""
+    return re.sub(r"^conv(_transpose)?\dd$", "convolution", name_of(operator))
+
+
 def has_rule(operator: Any) -> bool:
     """Whether `cost_of` can count the operator as it stands."""
-    return name_of(operator) in _RULES or operator.is_view
+    return _rule(operator) is not None or operator.is_view
 
 
 def cost_of(operator: Any, args: Sequence[Any], output: Any) -> Cost | None:
     """None if the operator is unknown."""
-    result = next(tensors_in([output]), None)
-    if result is None or operator.is_view or torch.Tag.inplace_view in operator.tags:
+    name, result = name_of(operator), next(tensors_in([output]), None)
+    if operator.is_view or torch.Tag.inplace_view in operator.tags:
         return Cost()
-    if rule := _RULES.get(name_of(operator)):
-        return rule(args, result)
-    return Cost(elementwise=result.numel()) if torch.Tag.pointwise in operator.tags else None
+    if result is None:  # a check or a question, unless its work goes into an argument
+        return None if compat.is_mutable(operator) else Cost()
+    if operator.namespace == "quantized" and "cell" not in name:
+        return quantised_cost(name, args, result)
+    rule = _rule(operator) or (_per_output(1) if torch.Tag.pointwise in operator.tags else None)
+    return None if rule is None else _in_real_numbers(rule(args, result), name, args)
+
+
+def _rule(operator: Any) -> Rule | None:
+    return _RULES.get(name_of(operator)) if operator.namespace in _NAMESPACES else None

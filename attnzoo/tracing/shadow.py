@@ -39,7 +39,7 @@ def weightless_copy(model: nn.Module) -> nn.Module:
 def _wrapped(module: nn.Module) -> nn.Module | None:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return module._modules["module"]
-    return module._modules.get("_orig_mod")
+    return None if isinstance(module, torch.jit.ScriptModule) else module._modules.get("_orig_mod")
 
 
 class Shadow:

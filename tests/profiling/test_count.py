@@ -1,3 +1,4 @@
+import copy
 import random
 
 import pytest
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 import torchvision
 from fvcore.nn import FlopCountAnalysis
 from torch import nn
+from torch.ao import quantization
 from torch.utils.flop_counter import FlopCounterMode
 
 import attnzoo
@@ -119,7 +121,90 @@ def test_nothing_in_a_block_is_uncounted(name, identity):
 
 
 def test_uncounted_operators_are_listed():
-    assert attnzoo.profile(Function(lambda x: (x.sort(), x.sort())), (4, 4)).uncounted == {"sort": 2}
+    result = attnzoo.profile(Function(lambda x: (x.sort(), x.sort(), torch._foreach_add_([x], 1))), (4, 4))
+    assert result.uncounted == {"sort": 2, "_foreach_add": 1} and "sort" in repr(result)
+    for format in ("table", "csv", "markdown", "latex"):
+        assert any("total" in line and "sort" in line for line in result.table(format=format).splitlines())
+
+
+class ReadsValues(nn.Sequential):
+    def forward(self, x):
+        x.flatten()[0].item()
+        return super().forward(x)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.LSTM(4, 6, num_layers=2, bidirectional=True),
+        nn.LSTM(4, 6, num_layers=2, proj_size=3, batch_first=True),
+        nn.GRU(4, 6, num_layers=3),
+        nn.RNN(4, 6, bidirectional=True),
+        nn.LSTMCell(4, 6),
+        nn.GRUCell(4, 6),
+        nn.RNNCell(4, 6),
+        nn.Linear(4, 6),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_every_weight_is_used_once_a_step_on_every_path(layer):
+    shape = (5, 2, 4) if isinstance(layer, nn.RNNBase) else (10, 4)
+    want = attnzoo.profile(layer, shape)
+    assert want.macs == 10 * sum(weight.numel() for weight in layer.parameters() if weight.ndim == 2)
+    models = [ReadsValues(layer)]
+    if not getattr(layer, "proj_size", 0):
+        models += [quantization.quantize_dynamic(models[0], dtype=dtype) for dtype in (torch.qint8, torch.float16)]
+    for model in models:
+        result = attnzoo.profile(model, shape)
+        assert (result.figures(), result.uncounted) == (want.figures(), {})
+
+
+def test_packed_sequences_count_their_real_steps():
+    model = Function(lambda x: model.rnn(nn.utils.rnn.pack_padded_sequence(x, [5, 3])))
+    model.rnn = nn.GRU(4, 6)
+    result = attnzoo.profile(model, (5, 2, 4))
+    assert (result.macs, result.uncounted) == (8 * 18 * (4 + 6), {})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_statically_quantised_network_counts_as_in_float():
+    layers = [
+        nn.Conv2d(3, 8, 3, padding=1),
+        nn.ReLU(),
+        nn.BatchNorm2d(8),
+        nn.MaxPool2d(2),
+        nn.Conv2d(8, 8, 3, groups=4),
+    ]
+    layers += [nn.ConvTranspose2d(8, 2, 2, 2), nn.Flatten(2), nn.Conv1d(2, 2, 3), nn.Linear(34, 3), nn.Hardswish()]
+    model, x = nn.Sequential(quantization.QuantStub(), *layers, quantization.DeQuantStub()), torch.randn(1, 3, 10, 10)
+    quantised = quantization.fuse_modules(copy.deepcopy(model).eval(), [["1", "2"]])
+    quantised.qconfig = quantization.default_qconfig
+    quantization.prepare(quantised, inplace=True)(x)
+    result = attnzoo.profile(quantization.convert(quantised), x)
+    assert (result.figures(), result.uncounted) == (attnzoo.profile(model, x).figures(), {})
+
+
+@pytest.mark.parametrize(
+    ("function", "macs", "elementwise"),
+    [
+        (lambda z: z @ z, 4 * 8**3, 0),
+        (lambda z: torch.einsum("ij,jk->ik", z, z), 4 * 8**3, 0),
+        (lambda z: F.conv1d(z[None], z[..., None]), 4 * 8**3, 0),
+        (lambda z: z * z + z, 0, (6 + 2) * 64),
+        (torch.fft.fft, 0, 8 * (5 * 8 * 3)),
+        (lambda z: torch.fft.irfft2(torch.fft.rfft2(z.real)), 0, 5 * 64 * 6),
+    ],
+)
+def test_complex_numbers_and_fourier_transforms(function, macs, elementwise):
+    result = attnzoo.profile(Function(function), torch.zeros(8, 8, dtype=torch.cfloat))
+    assert (result.macs, result.elementwise, result.uncounted) == (macs, elementwise, {})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_is_refused():
+    with pytest.raises(TypeError, match="TorchScript"):
+        attnzoo.profile(torch.jit.trace(nn.Linear(2, 2), torch.ones(2)))
 
 
 def test_breakdowns_add_up():
