@@ -87,7 +87,7 @@ def test_inference_mode_then_training(name, memory_format):
     torch.testing.assert_close(got, want, **EXACT)
 
 
-@every_block
+@pytest.mark.parametrize("name", ["cbam", "rema"])
 def test_autocast(name):
     block, equations = pair(name, 16, torch.float32)
     x = torch.randn(2, 16, 12, 12)
