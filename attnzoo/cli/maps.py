@@ -47,7 +47,7 @@ def maps(
 
     layout, save = common.output_format(format, as_json), save or Path(f"{image.stem}-maps.png")
     plotting.check_output(save)
-    pixels = images.read(image).as_8_bit()
+    pixels = images.at_depth(images.read(image).samples(), np.uint8)
     if save.exists() and save.samefile(image):
         raise ValueError(f"{save} is the input and would be overwritten. Choose another name.")
     network = open_model(model, model_options, load=load, trained=True)

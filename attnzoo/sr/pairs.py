@@ -23,7 +23,7 @@ class Pair:
 
     def load(self, scale: int, crop: int | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The low and high image, 8-bit grey or RGB. `crop` keeps at most that much of the centre."""
-        high = images.read(self.high).as_8_bit()
+        high = images.at_depth(images.read(self.high).samples(), np.uint8)
         size = (high.shape[0] // scale, high.shape[1] // scale)
         if min(size) == 0:
             raise ValueError(f"{self.high} is smaller than the scale, {scale}. Remove it.")
@@ -32,7 +32,7 @@ class Pair:
         high = high[top * scale : (top + height) * scale, left * scale : (left + width) * scale]
         if self.low is None:
             return downscale(high, scale), high
-        low = images.read(self.low).as_8_bit()
+        low = images.at_depth(images.read(self.low).samples(), np.uint8)
         if low.shape != (*size, high.shape[2]):
             raise ValueError(
                 f"{self.low} has the shape {low.shape}, and {self.high.name} at × {scale} needs "

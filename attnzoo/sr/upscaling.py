@@ -57,8 +57,9 @@ def _run(model: Any, jobs: dict[Path, Path], tile: int | None, max_pixels: int, 
     for source, target in track(jobs.items(), "Upscaling", progress):
         try:
             picture = images.read(source, max_pixels)
+            images.check_fits(target, *(side * model.scale for side in picture.pixels.shape[:2]))
             pixels = upscale(model, picture.pixels, tile=tile, colours=picture.colours)
-            images.write(replace(picture, pixels=pixels), target)
+            losses = images.write(replace(picture, pixels=pixels), target)
         except (ValueError, OSError, FloatingPointError) as error:
             yield Outcome(source, "failed", message=str(error))
         except (MemoryError, RuntimeError) as error:
@@ -67,8 +68,7 @@ def _run(model: Any, jobs: dict[Path, Path], tile: int | None, max_pixels: int, 
             cause = str(error).partition("\n")[0] or type(error).__name__
             yield Outcome(source, "failed", message=f"Memory ran out ({cause}). Lower --tile, or crop the image.")
         else:
-            flattened = images.loses_alpha(picture, target)
-            yield Outcome(source, "written", target, "put on white: the format has no alpha" if flattened else "")
+            yield Outcome(source, "written", target, "; ".join(losses))
 
 
 def _plan(source: Path, target: Path, suffix: str | None) -> tuple[dict[Path, Path], list[Path]]:
