@@ -28,7 +28,7 @@ Model = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="A timm name, torchvision:NAME, one of our networks, a checkpoint of ours, or package.module:factory.",
+        help="A timm name, torchvision:NAME, one of our networks, an SR checkpoint, or package.module:factory.",
     ),
 ]
 ModelOptions = Annotated[
@@ -57,8 +57,16 @@ Device = Annotated[str | None, typer.Option(help="cpu, cuda or mps. Default: the
 Save = Annotated[
     list[Path] | None, typer.Option(metavar="FILE", help="Write .json, .csv, .png, .pdf or .svg. Repeatable.")
 ]
-Load = Annotated[Path | None, typer.Option(metavar="FILE", help="A file from attnzoo.save, to load into MODEL.")]
-Upscaler = Annotated[str, typer.Argument(metavar="MODEL", help='A checkpoint from `attnzoo train`, or "bicubic".')]
+Load = Annotated[
+    Path | None,
+    typer.Option(metavar="PATH", help="What attnzoo.load opens, or a checkpoint of ours, to load into MODEL."),
+]
+Upscaler = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help='A checkpoint of ours or any that spandrel opens, package.module:factory, or "bicubic".'
+    ),
+]
 Scale = Annotated[int | None, typer.Option(help="2, 3, 4 or 8. A checkpoint knows its own.")]
 LowRes = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Ready-made inputs, as in DIV2K. Default: bicubic downscaling.")

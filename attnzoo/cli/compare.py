@@ -1,7 +1,7 @@
 """attnzoo compare"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -23,11 +23,12 @@ def compare(
     mode: Annotated[str, typer.Option(metavar="inference|training", help="What to time.")] = "inference",
     seconds: Annotated[float, typer.Option(help="Time spent on each measurement.")] = 0.5,
     data: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Also train each candidate of one of our networks on this.")
+        Path | None,
+        typer.Option(metavar="DIR", help="Also train each candidate of a super-resolution network on this."),
     ] = None,
     val: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: a few held-out images.")] = None,
     seeds: Annotated[int, typer.Option(min=2, help="Training runs for each candidate.")] = 3,
-    steps: Annotated[int | None, typer.Option(help="The length of each run, with the quick recipe.")] = None,
+    steps: Annotated[int | None, typer.Option(help="The length of each run.")] = None,
     settings: common.Settings = None,
     device: common.Device = None,
     save: common.Save = None,
@@ -48,6 +49,7 @@ def compare(
     from attnzoo.profiling import comparison
     from attnzoo.sr.pairs import find_pairs
     from attnzoo.sr.seeds import compare_quality
+    from attnzoo.sr.upscalers import as_upscaler
     from attnzoo.tracing.shadow import weightless_copy
 
     layout = common.output_format(format, as_json)
@@ -61,12 +63,13 @@ def compare(
     is_ours = model in sr.list_models()
     if is_ours and (targets or exclude or where != "branch"):
         raise ValueError(f"{model} has its own places for attention. Leave --target, --exclude and --where out.")
-    if (data and not is_ours) or (not data and (val or recipe)):
-        raise ValueError(f"Training needs --data and one of our networks: {', '.join(sr.list_models())}.")
+    if not data and (val or recipe):
+        raise ValueError("--val, --steps and --set describe training. Add --data.")
     options = parse_options(model_options)
     host = None if is_ours else open_model(model, model_options)
     if data:
-        find_pairs(data, 1)  # a wrong folder must not wait for the timings
+        # A wrong network or folder must not wait for the timings.
+        find_pairs(data, options.get("scale", 4) if host is None else as_upscaler(host)[1], training=True)
 
     def build(candidate: comparison.Candidate, weightless: bool) -> object:
         if host is None:
@@ -75,9 +78,19 @@ def compare(
         twin = weightless_copy(host) if weightless else copy.deepcopy(host)
         return twin if candidate.block is None else attnzoo.inject(twin, candidate.block, **choice, **candidate.options)
 
+    def fit(candidate: comparison.Candidate, out: Path, seed: int) -> float:
+        if host is None:
+            start: dict[str, Any] = {"name": model, "recipe": "quick"}
+            start["model_options"] = {**options, "attention": candidate.block, **candidate.options}
+        else:
+            start = {"name": copy.deepcopy(host), "inject": candidate.block}
+            start["inject_options"] = candidate.block and {**choice, **candidate.options}
+        start |= recipe | {"seed": seed}
+        return sr.train(data=data or "", out=out, val=val, device=device, **start).psnr
+
     result = comparison.compare(build, candidates, shape and parse_shape(shape), device, mode, seconds)
     if data:
-        compare_quality(result, model, options, data, seeds, val=val, device=device, **recipe)
+        compare_quality(result, fit, recipe.get("seed", 0), seeds)
     print(result if layout == "table" else result.table(layout))
     for path in save or ():
         result.save(path)

@@ -11,10 +11,14 @@ import torch
 from torch import nn
 
 import attnzoo
-from attnzoo import sr, storage
+from attnzoo import sr
 from attnzoo.cli.common import import_user_module, parse_options, parse_shapes
 from attnzoo.devices import as_device
+from attnzoo.injection.persistence import lacks_host
+from attnzoo.integrations import spandrel
 from attnzoo.messages import suggest
+from attnzoo.sr import checkpoints
+from attnzoo.sr.upscalers import as_upscaler
 from attnzoo.tracing.shadow import weightless_copy
 
 
@@ -26,7 +30,7 @@ def open_model(
     `weightless` puts its parameters on the meta device, and so any injected ones. `trained` asks for a
     library's pretrained weights, unless the file to `load` brings its own.
     """
-    pretrained = trained and (load is None or storage.describe(load, "injection")["attention_only"])
+    pretrained = trained and (load is None or (not checkpoints.is_checkpoint(load) and lacks_host(load)))
     factory, is_users = _factory(name, pretrained)
     build = functools.partial(factory, **parse_options(options))
     if weightless and not is_users and load is None:
@@ -36,22 +40,29 @@ def open_model(
     if not isinstance(model, nn.Module):
         raise TypeError(f"{name} must return a torch.nn.Module, got {type(model).__name__}.")
     if load is not None:
-        attnzoo.load(model, load)
+        _load(model, load)
     return weightless_copy(model) if weightless else model
 
 
-def open_upscaler(name: str, scale: int | None, device: str | None) -> nn.Module:
-    """A checkpoint's network, or bicubic."""
+def open_upscaler(name: str, scale: int | None, device: str | None, load: Path | None) -> nn.Module:
+    """A checkpoint's network, one that the user's code builds, or bicubic."""
     if name == "bicubic":
         if scale is None:
             raise ValueError("bicubic needs a scale, such as --scale 4.")
         return sr.Bicubic(scale)
     if name in sr.list_models():
         raise ValueError(f"{name} has no trained weights. Train it with `attnzoo train`, and give the checkpoint.")
-    network = sr.load_model(name)
-    if scale not in (None, network.scale):
-        raise ValueError(f"{name} enlarges × {network.scale}, not × {scale}. Leave --scale out.")
-    return network.to(as_device(device))
+    if load is not None and not is_factory(name):
+        raise ValueError(f"--load fills a network that your code builds, and {name} is a checkpoint. Give one of them.")
+    network = open_model(name, None) if is_factory(name) else sr.load_model(name)
+    if load is not None:
+        _load(network, load)
+    return as_upscaler(network.to(as_device(device)), scale)[0]
+
+
+def is_factory(name: str) -> bool:
+    """Whether `name` is like package.module:factory, and not a path with a drive letter."""
+    return ":" in name and name.rpartition(":")[2].isidentifier() and not Path(name).exists()
 
 
 def is_block(name: str) -> bool:
@@ -67,17 +78,31 @@ def site_choice(targets: list[str] | None, exclude: list[str] | None, where: str
 
 def maybe_inject(model: nn.Module, block: str | None, choice: dict[str, Any], options: dict[str, Any]) -> None:
     """Inject if a block is named. Otherwise no option that belongs to one may be set."""
+    if keywords := injection(block, choice, options):
+        attnzoo.inject(model, str(block), **keywords)
+
+
+def injection(block: str | None, choice: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of `inject`, or none if no block is named."""
     if block is not None:
-        attnzoo.inject(model, block, **choice, **options)
-    elif options or choice["targets"] or choice["exclude"] or choice["where"] != "branch":
+        return choice | options
+    if options or choice["targets"] or choice["exclude"] or choice["where"] != "branch":
         raise ValueError("-R, --option, --target, --exclude and --where describe an injection. Add --inject BLOCK.")
+    return {}
+
+
+def _load(model: nn.Module, path: Path) -> None:
+    if checkpoints.is_checkpoint(path):
+        sr.load_model(path, model)
+    else:
+        attnzoo.load(model, path)
 
 
 def _factory(name: str, pretrained: bool) -> tuple[Callable[..., Any], bool]:
     """What builds the model, and whether that is the user's code or file."""
     if name in sr.list_models():
         return functools.partial(sr.create_model, name), False
-    if name.endswith(".safetensors") or Path(name).is_file():
+    if name.lower().endswith(spandrel.SUFFIXES) or Path(name).is_file():
         return functools.partial(sr.load_model, name), True
     source, colon, member = name.rpartition(":")
     if source == "torchvision":
@@ -101,6 +126,6 @@ def _factory(name: str, pretrained: bool) -> tuple[Callable[..., Any], bool]:
         hint = suggest(name, [*timm.list_models(), *sr.list_models(), *attnzoo.list_blocks()])
         raise ValueError(
             f"Unknown model {name!r}.{hint} Give a timm name, torchvision:NAME, "
-            "one of our networks, a checkpoint of ours, or package.module:factory."
+            "one of our networks, a super-resolution checkpoint, or package.module:factory."
         )
     return functools.partial(timm.create_model, name, pretrained=pretrained), False

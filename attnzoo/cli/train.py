@@ -12,17 +12,30 @@ from attnzoo.tables import printable, to_json
 
 
 def train(
-    name: Annotated[str, typer.Argument(metavar="NETWORK", help="rema_srnet, rema_srnet_m, gran, unet_sr or tiny_sr.")],
+    name: Annotated[
+        str,
+        typer.Argument(
+            metavar="NETWORK",
+            help="rema_srnet, rema_srnet_m, gran, unet_sr, tiny_sr, a checkpoint, or package.module:factory.",
+        ),
+    ],
     data: Annotated[Path, typer.Option(metavar="DIR", help='High-resolution images, or "demo" for a first try.')],
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The run's folder. Default: a new one in runs/.")
     ] = None,
     scale: common.Scale = None,
     attention: Annotated[str | None, typer.Option(metavar="BLOCK|none", help="Default: the network's own.")] = None,
+    block: common.Inject = None,
     R: common.Ratio = None,
+    options: common.BlockOptions = None,
+    targets: common.Targets = None,
+    exclude: common.Exclude = None,
+    where: common.Where = "branch",
     small: Annotated[bool, typer.Option("--small", help="Narrow the network to train in minutes.")] = False,
     model_options: common.ModelOptions = None,
-    recipe: Annotated[str | None, typer.Option(metavar="rema|gran|quick", help="Default: the network's own.")] = None,
+    recipe: Annotated[
+        str | None, typer.Option(metavar="rema|gran|quick|finetune", help="Default: our network's own, or finetune.")
+    ] = None,
     steps: Annotated[int | None, typer.Option(help="The length of the run.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Over all processes together.")] = None,
     lr: Annotated[float | None, typer.Option(help="The peak learning rate.")] = None,
@@ -40,20 +53,33 @@ def train(
 
     Example: attnzoo train tiny_sr --data demo --scale 2 --steps 300 --out runs/first
     """
-    from attnzoo import sr
+    import torch
 
+    from attnzoo import sr
+    from attnzoo.cli.models import injection, is_factory, open_model, site_choice
+
+    # R belongs to the injected block if there is one, and otherwise to the network's own.
+    block_options = parse_options(options, R=R if block else None)
+    own = {"scale": scale, "attention": attention, "R": None if block else R, "small": small or None}
+    changes = parse_options(settings, steps=steps, batch_size=batch_size, lr=lr, seed=seed)
+    network: str | torch.nn.Module = name
+    if is_factory(name):
+        torch.manual_seed(changes.get("seed", 0))
+        network, model_options = open_model(name, model_options), None
     folders: dict[str, Any] = {"low_res": low_res, "val": val, "val_low_res": val_low_res}
     result = sr.train(
-        name,
+        network,
         data,
         out,
-        model_options=parse_options(model_options, scale=scale, attention=attention, R=R, small=small or None),
+        model_options=parse_options(model_options, **own),
+        inject=block,
+        inject_options=injection(block, site_choice(targets, exclude, where, None), block_options),
         recipe=recipe,
         resume=resume,
         device=device,
         workers=workers,
         **folders,
-        **parse_options(settings, steps=steps, batch_size=batch_size, lr=lr, seed=seed),
+        **changes,
     )
     if os.environ.get("RANK", "0") == "0":
         summary = (

@@ -19,6 +19,13 @@ def upscale(
     tile: Annotated[int | None, typer.Option(help="Input pixels a side at once; 0 for the whole image.")] = None,
     max_pixels: Annotated[int, typer.Option(min=1, help="Refuse larger inputs.")] = 50_000_000,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace earlier results, never inputs.")] = False,
+    block: common.Inject = None,
+    R: common.Ratio = None,
+    options: common.BlockOptions = None,
+    targets: common.Targets = None,
+    exclude: common.Exclude = None,
+    where: common.Where = "branch",
+    load: common.Load = None,
     device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
@@ -27,9 +34,10 @@ def upscale(
     Example: attnzoo upscale runs/first/best.safetensors photo.jpg large.png
     """
     from attnzoo import sr
-    from attnzoo.cli.models import open_upscaler
+    from attnzoo.cli.models import maybe_inject, open_upscaler, site_choice
 
-    network = open_upscaler(model, scale, device)
+    network = open_upscaler(model, scale, device, load)
+    maybe_inject(network, block, site_choice(targets, exclude, where, None), common.parse_options(options, R=R))
     outcomes = sr.upscale_files(
         network, source, target, suffix=suffix, tile=tile, max_pixels=max_pixels, overwrite=overwrite
     )

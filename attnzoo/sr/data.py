@@ -10,13 +10,13 @@ from torch import Tensor
 
 from attnzoo import storage
 from attnzoo.messages import first_few
-from attnzoo.sr.pairs import Pair
+from attnzoo.sr.pairs import Pair, as_rgb
 from attnzoo.sr.processes import Processes
 from attnzoo.sr.recipes import Recipe
 
 
 class Batches(torch.utils.data.Dataset):
-    """Item `step` is this process's share of that step's batch, as uint8 (low, high).
+    """Item `step` is this process's share of that step's batch, as (low, high) in [0, 1].
 
     Images are decoded once, into `cache`, and patches are cut from memory-mapped files. So the data
     may be larger than memory, and a run can resume at any step without replaying the earlier ones.
@@ -42,9 +42,7 @@ class Batches(torch.utils.data.Dataset):
 
     def __getitem__(self, step: int) -> tuple[Tensor, Tensor]:
         lows, highs = zip(*(self._sample(step * self._recipe.batch_size + place) for place in self._share), strict=True)
-        return torch.from_numpy(np.stack(lows)).permute(0, 3, 1, 2), torch.from_numpy(np.stack(highs)).permute(
-            0, 3, 1, 2
-        )
+        return torch.from_numpy(np.stack(lows)).contiguous(), torch.from_numpy(np.stack(highs)).contiguous()
 
     def _files(self, index: int) -> list[Path]:
         return [self._cache / f"{index}-{part}.npy" for part in ("low", "high")]
@@ -72,7 +70,7 @@ class Batches(torch.utils.data.Dataset):
                 patch = np.pad(patch, [(0, side - patch.shape[0]), (0, side - patch.shape[1]), (0, 0)], "symmetric")
             patch = patch[:: -1 if flip_rows else 1, :: -1 if flip_columns else 1]
             patch = patch.swapaxes(0, 1) if transpose else patch
-            patches.append(np.broadcast_to(patch, (*patch.shape[:2], 3)))
+            patches.append(as_rgb(patch).transpose(2, 0, 1) / np.float32(np.iinfo(patch.dtype).max))
         return patches
 
 

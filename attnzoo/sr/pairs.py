@@ -1,14 +1,13 @@
 """High-resolution images, each with its low-resolution twin."""
 
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from attnzoo import storage
-from attnzoo.messages import first_few, import_extra
-from attnzoo.sr import images
+from attnzoo.messages import import_extra
+from attnzoo.sr import images, layouts
 from attnzoo.sr.resize import downscale
 
 DEMO = "demo"
@@ -20,55 +19,61 @@ class Pair:
     high: Path
     low: Path | None
     """None if it is to be made by bicubic downscaling."""
+    dtype: type | None = None
+    """None for the high image's own depth."""
 
     def load(self, scale: int, crop: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The low and high image, 8-bit grey or RGB. `crop` keeps at most that much of the centre."""
-        high = images.at_depth(images.read(self.high).samples(), np.uint8)
-        size = (high.shape[0] // scale, high.shape[1] // scale)
-        if min(size) == 0:
-            raise ValueError(f"{self.high} is smaller than the scale, {scale}. Remove it.")
-        height, width = (min(side, (crop or side * scale) // scale) for side in size)
-        top, left = (size[0] - height) // 2, (size[1] - width) // 2
-        high = high[top * scale : (top + height) * scale, left * scale : (left + width) * scale]
+        """The low and high image, grey or RGB, of one depth. `crop` keeps at most that much of the centre."""
+        high = self.whole(scale)
         if self.low is None:
+            high = centre(high, scale, crop)
             return downscale(high, scale), high
-        low = images.at_depth(images.read(self.low).samples(), np.uint8)
-        if low.shape != (*size, high.shape[2]):
+        low, size = images.read(self.low).samples(), (high.shape[0] // scale, high.shape[1] // scale)
+        if low.shape[:2] != size:
             raise ValueError(
-                f"{self.low} has the shape {low.shape}, and {self.high.name} at × {scale} needs "
-                f"{(*size, high.shape[2])}. Check the scale, or leave the low-resolution folder out."
+                f"{self.low} has the shape {low.shape[:2]}, and {self.high.name} at × {scale} needs {size}. "
+                "Check the scale, or leave the low-resolution folder out."
             )
-        return low[top : top + height, left : left + width], high
+        low, high = alike(low, high)
+        return centre(low, 1, crop and crop // scale), centre(high, scale, crop)
+
+    def whole(self, scale: int) -> np.ndarray:
+        """The high image, as it is in its file."""
+        high = images.read(self.high).samples()
+        if min(high.shape[:2]) < scale:
+            raise ValueError(f"{self.high} is smaller than the scale, {scale}. Remove it.")
+        return images.at_depth(high, self.dtype or high.dtype)
 
 
-def find_pairs(data: storage.StrPath, scale: int, low_res: storage.StrPath | None = None) -> list[Pair]:
-    """The images in `data` or its HR subfolder. "demo" means photographs that come with scikit-image.
+def centre(image: np.ndarray, scale: int, crop: int | None) -> np.ndarray:
+    """The image cut to multiples of `scale`, and then to at most `crop` pixels around its centre."""
+    size = (image.shape[0] // scale, image.shape[1] // scale)
+    height, width = (min(side, crop // scale) if crop else side for side in size)
+    top, left = (size[0] - height) // 2, (size[1] - width) // 2
+    return image[top * scale : (top + height) * scale, left * scale : (left + width) * scale]
 
-    Twins are looked for in `low_res` or its X2 or LR_x2 subfolder, as 0001.png, 0001x2.png or 0001_x2.png.
-    """
+
+def as_rgb(image: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(image, (*image.shape[:2], 3))
+
+
+def alike(image: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Both with the truth's depth, and the same channels. Archives often keep a grey image's twin as RGB."""
+    image = images.at_depth(image, truth.dtype)
+    if truth.shape[2] == 1 and (image == image[:, :, :1]).all():
+        return image[:, :, :1], truth
+    return as_rgb(image), as_rgb(truth)
+
+
+def find_pairs(
+    data: storage.StrPath, scale: int, low_res: storage.StrPath | None = None, *, training: bool = False
+) -> list[Pair]:
+    """The images in or under `data`, with their twins. "demo" means photographs that come with scikit-image."""
     if str(data) == DEMO and not Path(data).exists():
         folder = Path(import_extra("skimage.data", "sr").data_dir)
         highs = [folder / f"{name}.png" for name in _DEMO_PHOTOGRAPHS]
     else:
-        highs = _images_in(Path(data), ("hr", "div2k_train_hr"))
+        highs = layouts.high_images(Path(data), scale, training)
     if low_res is None:
         return [Pair(high, None) for high in highs]
-    lows = {path.stem.lower(): path for path in _images_in(Path(low_res), (f"x{scale}", f"lr_x{scale}"))}
-    endings = (f"x{scale}", f"_x{scale}", "")
-    pairs = [
-        Pair(high, next(filter(None, (lows.get(high.stem.lower() + end) for end in endings)), None)) for high in highs
-    ]
-    if alone := [pair.high.name for pair in pairs if pair.low is None]:
-        raise ValueError(f"{low_res} has no × {scale} twin of {first_few(alone)}. Name twins like 0001x{scale}.png.")
-    return pairs
-
-
-def _images_in(folder: Path, subfolders: tuple[str, ...]) -> list[Path]:
-    found, others = images.list_images(folder)
-    if not found:
-        if inner := [path for path in others if path.name.lower() in subfolders and path.is_dir()]:
-            return _images_in(inner[0], ())
-        raise ValueError(f"{folder} holds no image. Give the folder that the image files are directly in.")
-    if others:
-        warnings.warn(f"Not images, so left out of {folder}: {first_few(path.name for path in others)}.", stacklevel=2)
-    return found
+    return list(map(Pair, highs, layouts.twins(highs, Path(low_res), scale)))

@@ -13,7 +13,8 @@ from attnzoo.devices import as_device
 from attnzoo.messages import import_extra
 from attnzoo.progress import track
 
-_T, _R = TypeVar("_T"), TypeVar("_R")
+_T = TypeVar("_T")
+_R = TypeVar("_R")
 
 # How many items a thread takes between two meetings of the processes.
 _ROUND = 8

@@ -52,7 +52,7 @@ class Recipe:
     protocol: str = "y"
     best_by: str = "psnr"
     precision: str = "auto"
-    """"auto" is fp16 autocast on CUDA, and fp32 elsewhere."""
+    """"auto" is fp16 autocast on CUDA, if the network can take it, and otherwise fp32."""
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -113,4 +113,5 @@ RECIPES = {
     # The GRAN paper gives no length.
     "gran": Recipe(steps=1_000_000, batch_size=12, patch=48, halve_steps=200_000, validate_steps=1000),
     "quick": Recipe(steps=2000, batch_size=8, patch=32, lr=2e-3, validate_steps=250),
+    "finetune": Recipe(steps=2000, batch_size=8, patch=48, lr=1e-4, validate_steps=250),
 }

@@ -6,6 +6,8 @@ from torch import Tensor, nn
 
 from attnzoo.blocks.base import positive_int
 
+_STRIP_PIXELS = 2**19
+
 
 class Bicubic(nn.Module):
     """Bicubic enlargement, to use wherever a network is expected."""
@@ -21,13 +23,19 @@ class Bicubic(nn.Module):
 
 
 def downscale(image: np.ndarray, scale: int) -> np.ndarray:
-    """An 8-bit H × W × C image, whose sides `scale` divides, made that many times smaller."""
-    if image.dtype != np.uint8 or image.ndim != 3 or image.shape[0] % scale or image.shape[1] % scale:
-        raise ValueError(f"Expected uint8 H × W × C with sides divisible by {scale}, got {image.dtype} {image.shape}.")
-    values = torch.from_numpy(np.array(image))
-    for axis in (0, 1):  # MATLAB rounds after each pass, halves upwards
-        values = _resample(values, axis, image.shape[axis] // scale).add_(0.5).floor_().clamp_(0, 255).byte()
-    return values.numpy()
+    """An 8- or 16-bit H × W × C image, whose sides `scale` divides, made that many times smaller."""
+    if image.dtype not in (np.uint8, np.uint16) or image.ndim != 3 or image.shape[0] % scale or image.shape[1] % scale:
+        raise ValueError(
+            f"Expected uint8 or uint16 H × W × C with sides divisible by {scale}, got {image.dtype} {image.shape}."
+        )
+    for _ in range(2):  # height, then width; MATLAB rounds after each pass, halves upwards
+        result = np.empty((len(image) // scale, *image.shape[1:]), image.dtype)
+        step = max(1, _STRIP_PIXELS // len(image))
+        for left in range(0, image.shape[1], step):
+            strip = _resample(torch.from_numpy(image[:, left : left + step].astype(np.float64)), 0, len(result))
+            result[:, left : left + step] = strip.add_(0.5).floor_().clamp_(0, np.iinfo(image.dtype).max).numpy()
+        image = result.swapaxes(0, 1)
+    return np.ascontiguousarray(image)
 
 
 def _resample(x: Tensor, axis: int, size: int) -> Tensor:
@@ -42,9 +50,8 @@ def _resample(x: Tensor, axis: int, size: int) -> Tensor:
     weights /= weights.sum(1, keepdims=True)
     sources %= 2 * old
     sources = np.minimum(sources, 2 * old - 1 - sources)
-    dtype = x.dtype if x.is_floating_point() else torch.float64
-    result = x.new_zeros((*x.shape[:axis], size, *x.shape[axis + 1 :]), dtype=dtype)
+    result = x.new_zeros((*x.shape[:axis], size, *x.shape[axis + 1 :]))
     for source, weight in zip(sources.T, weights.T, strict=True):
-        along_axis = torch.tensor(weight, dtype=dtype, device=x.device).view(-1, *[1] * (x.ndim - axis - 1))
+        along_axis = torch.tensor(weight, dtype=x.dtype, device=x.device).view(-1, *[1] * (x.ndim - axis - 1))
         result.addcmul_(x.index_select(axis, torch.tensor(source, device=x.device)), along_axis)
     return result

@@ -34,7 +34,7 @@ class RunFolder:
         if self.last.exists():
             if not resume:
                 raise FileExistsError(f"{self.path} already holds a run. Pass --resume, or choose another folder.")
-        elif any(path.name != _LOCK and ".partial" not in path.name for path in self.path.glob("*")):
+        elif set(self.path.glob("*")) - {self.path / _LOCK, *self._leftovers()}:
             raise FileExistsError(f"{self.path} is not empty, and holds no run to resume. Choose another folder.")
 
     @contextlib.contextmanager
@@ -47,9 +47,14 @@ class RunFolder:
             raise FileExistsError(f"Another run is using {self.path} now. Choose another folder.") from None
         with lock:
             self.check(resume)
-            for leftover in self.path.glob(".*.partial*"):
+            for leftover in self._leftovers():
                 leftover.unlink()
             yield
+
+    def _leftovers(self) -> list[Path]:
+        """What a kill leaves of a checkpoint: our temporary file, and the one that safetensors makes for it."""
+        found = (path for pattern in (".*.partial*", ".tmp??????") for path in self.path.glob(pattern))
+        return [path for path in found if path.is_file()]
 
     def drop_cache(self) -> None:
         shutil.rmtree(self.cache, ignore_errors=True)

@@ -2,35 +2,29 @@
 
 import statistics
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
-from attnzoo import storage
 from attnzoo.messages import import_extra
-from attnzoo.profiling.comparison import Comparison
-from attnzoo.sr.training import train
+from attnzoo.profiling.comparison import Candidate, Comparison
 
 _SIGNIFICANCE = 0.05
 
 
 def compare_quality(
-    comparison: Comparison, name: str, options: dict[str, Any], data: storage.StrPath, seeds: int, **settings: Any
+    comparison: Comparison, fit: Callable[[Candidate, Path, int], float], first_seed: int, seeds: int
 ) -> None:
-    """Train each candidate once for each seed, with the quick recipe, and add its scores to its row."""
-    first_seed = settings.pop("seed", 0)
+    """Add to each candidate's row the PSNR that `fit(candidate, folder, seed)` trains it to, for each seed."""
     trained = []
     for candidate, row in zip(comparison.candidates, comparison.rows, strict=True):
         if row.get("error"):
             continue
-        model_options = {**options, "attention": candidate.block, **candidate.options}
         scores = []
         try:
             for seed in range(first_seed, first_seed + seeds):
                 with tempfile.TemporaryDirectory() as folder:
                     out = Path(folder, f"{candidate.name} seed {seed}".replace(":", " "))
-                    result = train(name, data, out, model_options=model_options, recipe="quick", seed=seed, **settings)
-                scores.append(result.psnr)
+                    scores.append(fit(candidate, out, seed))
         except FloatingPointError:
             row["error"] = f"training diverged with seed {seed}"
             continue

@@ -1,8 +1,6 @@
 """Run a network over an image of any size in bounded memory."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -11,24 +9,26 @@ from torch import Tensor, nn
 
 from attnzoo.devices import free_bytes
 from attnzoo.sr.resize import Bicubic
+from attnzoo.sr.upscalers import as_upscaler, evaluating, like_weights
 
 # Neighbouring tiles share this many input pixels. Each drops the outer quarter, which saw the tile's
 # edge, and fades across the middle, which hides the step between two tiles' global statistics.
 _OVERLAP = 48
 # Tiles start on multiples of this, so that every network halves and shrinks them as it would the whole.
 _GRID = 24
+SMALLEST_TILE = 2 * _OVERLAP
 
 
 def default_tile(scale: int) -> int:
     """The largest tile, in input pixels, that keeps the papers' networks under about 2 GB."""
-    return min(576, 1152 // scale)
+    return max(SMALLEST_TILE, min(576, 1152 // scale))
 
 
-def upscale(model: Any, image: np.ndarray, *, tile: int | None = None, colours: int | None = None) -> np.ndarray:
+def upscale(model: nn.Module, image: np.ndarray, *, tile: int | None = None, colours: int | None = None) -> np.ndarray:
     """Enlarge an H × W or H × W × C array of uint8 or uint16, and return one of the same kind.
 
     Args:
-        model: A network of ours, or any module on RGB in [0, 1] with a `scale` attribute.
+        model: Any module that enlarges RGB in [0, 1].
         image: Grey or RGB, each with or without alpha. Alpha is enlarged bicubically.
         tile: The most input pixels a side that the network sees at once; 0 for the whole image.
         colours: 4 if the first four channels are CMYK.
@@ -40,33 +40,25 @@ def upscale(model: Any, image: np.ndarray, *, tile: int | None = None, colours: 
         raise ValueError(f"image must be an H × W or H × W × C array of uint8 or uint16, got {given}.")
     if channels - colours not in (0, 1) or not image.size:
         raise ValueError(f"image must be H × W × C with 1 to 4 channels last, got the shape {image.shape}.")
-    pixels, scale = np.atleast_3d(image), model.scale
+    network, scale = as_upscaler(model)
+    result = enlarge(network, np.atleast_3d(image), scale, tile, colours)
+    return result if image.ndim == 3 else result[:, :, 0]
+
+
+def enlarge(model: nn.Module, pixels: np.ndarray, scale: int, tile: int | None, colours: int) -> np.ndarray:
+    """`upscale`, for a known scale and H × W × C pixels."""
     tile = check_tile(default_tile(scale) if tile is None else tile) or max(pixels.shape[:2])
     if (size := pixels.nbytes * scale**2) > free_bytes(torch.device("cpu")):
         raise MemoryError(f"The result would take {size / 2**30:.1f} GiB, more than is free. Crop the image.")
     with evaluating(model):
-        result = _stitch(lambda part: _enlarge(model, part, colours), pixels, scale, tile)
-    return result if image.ndim == 3 else result[:, :, 0]
+        return _stitch(lambda part: _enlarge_tile(model, part, scale, colours), pixels, scale, tile)
 
 
 def check_tile(tile: int) -> int:
     """`tile`, if it is 0 or leaves room for the overlaps."""
-    if tile != 0 and tile < 2 * _OVERLAP:
-        raise ValueError(f"tile must be 0 (the whole image) or at least {2 * _OVERLAP}, got {tile}.")
+    if tile != 0 and tile < SMALLEST_TILE:
+        raise ValueError(f"tile must be 0 (the whole image) or at least {SMALLEST_TILE}, got {tile}.")
     return tile
-
-
-@contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode and no gradients, then every module back as it was."""
-    modes = {module: module.training for module in model.modules()}
-    try:
-        with torch.no_grad():
-            model.eval()
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
 
 
 def _spans(size: int, tile: int) -> list[tuple[int, int]]:
@@ -103,14 +95,17 @@ def _stitch(enlarge: Callable[[np.ndarray], Tensor], pixels: np.ndarray, scale: 
     return result
 
 
-def _enlarge(model: Any, pixels: np.ndarray, colours: int) -> Tensor:
+def _enlarge_tile(model: nn.Module, pixels: np.ndarray, scale: int, colours: int) -> Tensor:
     """One tile, as H × W × C floats."""
-    weight = next(model.parameters(), torch.empty(0))
     planes = torch.from_numpy(pixels.astype(np.float32) / np.iinfo(pixels.dtype).max).permute(2, 0, 1)[None]
     colour, alpha = planes[:, :colours], planes[:, colours:]
 
     def run(x: Tensor) -> Tensor:
-        y = model(x.expand(-1, 3, -1, -1).to(weight)).float().cpu()
+        y = model(like_weights(x.expand(-1, 3, -1, -1), model)).float().cpu()
+        if y.shape[2:] != (x.shape[2] * scale, x.shape[3] * scale):
+            raise ValueError(
+                f"The × {scale} network turns {tuple(x.shape)} into {tuple(y.shape)}. Make it pad and crop."
+            )
         return y if x.shape[1] == 3 else y.mean(1, keepdim=True)
 
     if alpha.numel():
@@ -119,5 +114,5 @@ def _enlarge(model: Any, pixels: np.ndarray, colours: int) -> Tensor:
         colour = torch.where((alpha == 0) & (coverage > 0), nearby / coverage, colour)
     parts = [1 - run(1 - ink) for ink in colour.split(3, 1)] if colours == 4 else [run(colour)]
     if alpha.numel():
-        parts.append(Bicubic(model.scale)(alpha))
+        parts.append(Bicubic(scale)(alpha))
     return torch.cat(parts, 1)[0].permute(1, 2, 0)

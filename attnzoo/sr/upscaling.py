@@ -4,13 +4,16 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
+
+from torch import nn
 
 from attnzoo import storage
 from attnzoo.devices import is_out_of_memory
 from attnzoo.progress import track
 from attnzoo.sr import images
-from attnzoo.sr.tiling import check_tile, upscale
+from attnzoo.sr.tiling import check_tile, enlarge
+from attnzoo.sr.upscalers import as_upscaler
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Outcome:
 
 
 def upscale_files(
-    model: Any,
+    model: nn.Module,
     source: storage.StrPath,
     target: storage.StrPath,
     *,
@@ -47,18 +50,21 @@ def upscale_files(
             raise ValueError(f"{written} is an input and would be overwritten. Choose another output.")
         if written.exists() and not overwrite:
             raise FileExistsError(f"{written} already exists. Choose another output, or pass --overwrite.")
+    network, scale = as_upscaler(model)
     for folder in {written.parent for written in jobs.values()}:
         folder.mkdir(parents=True, exist_ok=True)
     skipped = [Outcome(path, "skipped", message="a folder" if path.is_dir() else "not an image") for path in others]
-    return [*_run(model, jobs, tile, max_pixels, progress), *skipped]
+    return [*_run(network, scale, jobs, tile, max_pixels, progress), *skipped]
 
 
-def _run(model: Any, jobs: dict[Path, Path], tile: int | None, max_pixels: int, progress: bool) -> Iterator[Outcome]:
+def _run(
+    model: nn.Module, scale: int, jobs: dict[Path, Path], tile: int | None, max_pixels: int, progress: bool
+) -> Iterator[Outcome]:
     for source, target in track(jobs.items(), "Upscaling", progress):
         try:
             picture = images.read(source, max_pixels)
-            images.check_fits(target, *(side * model.scale for side in picture.pixels.shape[:2]))
-            pixels = upscale(model, picture.pixels, tile=tile, colours=picture.colours)
+            images.check_fits(target, *(side * scale for side in picture.pixels.shape[:2]))
+            pixels = enlarge(model, picture.pixels, scale, tile, picture.colours)
             losses = images.write(replace(picture, pixels=pixels), target)
         except (ValueError, OSError, FloatingPointError) as error:
             yield Outcome(source, "failed", message=str(error))

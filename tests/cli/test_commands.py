@@ -133,7 +133,7 @@ def test_unreadable_image_fails_the_command(run, tmp_path):
         ("proflie", 2, "No such command"),
         ("bench se --save out.txt", 1, "must end in"),
         ("compare vit_tiny_patch16_224 --blocks cbam --seconds 0.01", 1, "These blocks would work"),
-        (f"compare {TINY} --data .", 1, "one of our networks"),
+        (f"compare {TINY} --data .", 1, "whole number of times"),
         ("eval bicubic --data .", 1, "needs a scale"),
         ("eval bicubic --scale 2 --data nowhere", 1, "no folder nowhere"),
         ("upscale gran a.png b.png", 1, "no trained weights"),

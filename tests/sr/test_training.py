@@ -5,11 +5,13 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from attnzoo import sr, storage
@@ -141,7 +143,9 @@ def test_patches_line_up_under_augmentation_and_mirroring(photographs, tmp_path,
     batches = Batches(find_pairs(photographs, 2), tmp_path, recipe, 2, range(8))
     batches.prepare(Processes("cpu"), progress=False)
     assert any("8 of 8 images are smaller" in str(warning.message) for warning in recwarn) == (patch == 60)
-    for low, high in zip(*(batch.permute(0, 2, 3, 1).numpy() for batch in batches[3]), strict=True):
+    for low, high in zip(
+        *((batch * 255).round().byte().permute(0, 2, 3, 1).numpy() for batch in batches[3]), strict=True
+    ):
         assert low.shape == (patch, patch, 3)
         assert (
             np.abs(sr.downscale(high, 2).astype(int) - low)[2:-2, 2:-2].max() <= 2
@@ -190,3 +194,49 @@ def test_each_run_has_its_own_precision_and_validates_as_eval_does(photographs, 
     plain, half = (train(photographs, tmp_path / p, steps=3, val=photographs, precision=p) for p in ("fp32", "bf16"))
     assert plain.psnr != half.psnr
     assert half.psnr == pytest.approx(sr.evaluate(sr.load_model(half.best), photographs).psnr, abs=1e-5)
+
+
+def test_what_a_kill_leaves_of_a_checkpoint_is_removed(photographs, tmp_path):
+    for resume in (False, True):
+        for name in (".tmpAb12Cd", ".0a1b2c3d.partial.safetensors"):
+            (tmp_path / name).write_bytes(b"half")
+        train(photographs, tmp_path, steps=1, resume=resume)
+        assert {path.name for path in tmp_path.glob(".*")} <= {".lock"}
+
+
+def test_replaced_image_of_equal_size_is_refused(photographs, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    for name in ("0000", "0001"):
+        Image.open(photographs / f"{name}.png").save(data / f"{name}.bmp")
+    train(data, tmp_path / "run", steps=1)
+    Image.open(data / "0001.bmp").rotate(180).save(data / "0001.bmp")
+    with pytest.raises(ValueError, match="the set of images was"):
+        train(data, tmp_path / "run", steps=1, resume=True)
+
+
+def test_blank_image_is_never_held_out(photographs, tmp_path):
+    data = shutil.copytree(photographs, tmp_path / "data")
+    Image.new("RGB", (40, 40), "white").save(data / "0.png")
+    result = train(data, tmp_path / "run", steps=1)
+    with pytest.warns(UserWarning, match="Blank"):
+        assert result.psnr == sr.evaluate(sr.load_model(result.best), data).images[1]["psnr"]
+
+
+def test_batches_keep_each_images_depth(tmp_path):
+    deep = np.random.default_rng(0).integers(0, 4096, (16, 16), np.uint16)
+    Image.fromarray(deep).save(tmp_path / "a.png")
+    Image.new("RGB", (16, 16), "white").save(tmp_path / "b.png")
+    recipe = sr.RECIPES["quick"].override(patch=8, augment=False)
+    batches = Batches(find_pairs(tmp_path, 2), tmp_path / "cache", recipe, 2, range(2))
+    batches.prepare(Processes("cpu"), progress=False)
+    dark, white = sorted(batches[0][1], key=torch.sum)
+    assert np.array_equal((dark[0] * 65535).round(), deep) and white.min() == 1
+
+
+def test_run_of_version_1_keeps_its_protocol_over_two_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "formats/run_folder-v1", tmp_path / "copy"))
+    network = {"scale": 2, "channels": 4, "blocks": 1, "attention": "cbam"}
+    for _ in range(2):
+        result = train("images", "stopped", network, steps=8, batch_size=2, patch=8, resume=True)
+    want = sr.evaluate(sr.load_model(result.last), "images", protocol="y-rounded").images[0]["psnr"]
+    assert EventAccumulator("stopped/logs").Reload().Scalars("psnr")[-1].value == pytest.approx(want, abs=1e-5)
