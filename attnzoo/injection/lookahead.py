@@ -84,7 +84,7 @@ class Lookahead:
 
     def __init__(self, model: nn.Module, inputs: Inputs) -> None:
         self._model = model
-        self._rows = min((m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)), default=1)
+        self._tables = [m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)] or [1]
         self._random = torch.Generator().manual_seed(0)
         self._changes = functools.cache(self._measure)
         self._base = None
@@ -151,15 +151,15 @@ class Lookahead:
             return low + torch.rand(x.shape, generator=self._random) * ((high - low) or 1)
         if low < high:
             return torch.where(x > low, x - 1, int(high))
-        return x - 1 if low > 0 else x + (self._rows > 1)
+        return x - 1 if low > 0 else x + (min(self._tables) > 1)
 
     def _with_values(self, x: Tensor) -> Tensor:
         if not x.is_meta:
             return x.detach()
         if x.is_floating_point():
             return torch.rand(x.shape, generator=self._random).to(x.dtype)
-        rows = next((m.num_embeddings for m in self._model.modules() if isinstance(m, nn.Embedding)), 1)
-        rows = min(rows, 1000) if x.ndim > 1 else 1
+        # Ids must fit whichever table is the vocabulary. One with two rows is for the types of tokens.
+        rows = min(self._tables[:1] + [rows for rows in self._tables if rows > 2]) if x.ndim > 1 else 1
         return torch.randint(rows // 2, rows, x.shape, generator=self._random).to(x.dtype)  # low ids are special
 
     def _run(self, inputs: Inputs) -> dict[_Key, _Fingerprint] | None:
