@@ -6,6 +6,7 @@ changes reach late positions, in it or in a later tensor; otherwise positions ha
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -20,7 +21,9 @@ from attnzoo.tracing.operators import Observer
 from attnzoo.tracing.run import real_run
 
 _LARGEST_SIDE = 64
-_ROUNDING = 1e-6
+# Untouched positions mostly agree to the bit, though an FFT spreads its rounding over all of them. The gap
+# within each pair keeps mixing that is faint in both directions, as in a new network, from passing for one-way.
+_SILENT_AND_CLEAR = ((0.0, 1e-6), (2e-6, 5e-5))
 _MOST_INVENTED_WEIGHTS = 2**26
 
 _Key = tuple[str, Any]
@@ -34,7 +37,6 @@ class _Fingerprint(NamedTuple):
 
     sums: list[Tensor]
     sizes: list[Tensor]
-    precision: float
 
     @property
     def shape(self) -> list[int]:
@@ -65,18 +67,16 @@ class _Fingerprints(Observer):
 def _fingerprint(x: Tensor) -> _Fingerprint:
     mixed = x.float().nan_to_num(0, 0, 0) * torch.arange(x.numel(), device=x.device).cos().view(x.shape)
     others = [[other for other in range(x.ndim) if other != axis] for axis in range(x.ndim)]
-    sizes = [torch.linalg.vector_norm(mixed, dim=axes).max() for axes in others]
-    return _Fingerprint([mixed.sum(axes) for axes in others], sizes, torch.finfo(x.dtype).eps)
+    sizes = [torch.linalg.vector_norm(mixed, dim=axes).max().clamp(min=1e-30) for axes in others]
+    return _Fingerprint([mixed.sum(axes) for axes in others], sizes)
 
 
-def _changed(old: _Fingerprint, new: _Fingerprint) -> list[list[bool]]:
-    """Untouched positions mostly agree to the bit, but an FFT spreads its rounding over all of them."""
-    changes = []
-    for before, after, size in zip(old.sums, new.sums, old.sizes, strict=True):
-        change, rounding = (after - before).abs(), _ROUNDING * size
-        clear = change.max() > 30 * rounding
-        changes.append((clear & (change > rounding + max(1e-4, old.precision) * change.max())).tolist())
-    return changes
+def _changed(old: _Fingerprint, new: _Fingerprint) -> list[Tensor]:
+    return [(after - before).abs() / size for before, after, size in zip(old.sums, new.sums, old.sizes, strict=True)]
+
+
+def _above(sizes: dict[_Key, list[Tensor]], threshold: float) -> _Changes:
+    return {key: [(change > threshold).tolist() for change in axes] for key, axes in sizes.items()}
 
 
 class Lookahead:
@@ -104,14 +104,14 @@ class Lookahead:
             return None
         axes = [axis for axis in range(place.rank) if axis not in (place.batch_axis, place.channel_axis)]
         informative = False
-        for which, along, length in self._input_axes():
-            late = self._changes(which, along, True).get(key)
-            if late is None or not any(map(any, late)):
+        for (which, along, length), (silent, clear) in itertools.product(self._input_axes(), _SILENT_AND_CLEAR):
+            if key not in (sizes := self._changes(which, along, True)):
                 continue
-            informative |= any(len(late[axis]) > 1 for axis in axes)
+            informative |= any(len(sizes[key][axis]) > 1 and sizes[key][axis].max() > clear for axis in axes)
+            late = [(change > silent).tolist() for change in sizes[key]]
             if any(_unmoved(late[axis]) >= len(late[axis]) / 4 for axis in axes):
-                early = self._changes(which, along, False)
-                if key in early and self._runs_one_way(key, axes, self._changes(which, along, True), early, length):
+                early = _above(self._changes(which, along, False), clear)
+                if key in early and self._runs_one_way(key, axes, _above(sizes, silent), early, length):
                     return True
         return False if informative else None
 
@@ -131,7 +131,7 @@ class Lookahead:
             if x.dtype != torch.bool and x.isfinite().all() and all(x is not mask for mask in masks):
                 yield from ((which, axis, length) for axis, length in enumerate(x.shape) if length > 1)
 
-    def _measure(self, which: int, axis: int, late: bool) -> _Changes:
+    def _measure(self, which: int, axis: int, late: bool) -> dict[_Key, list[Tensor]]:
         assert self._base is not None
         x = self._inputs.tensors()[which]
         cut, changed = x.shape[axis] // 2, x.clone()

@@ -65,6 +65,14 @@ def test_any_cause_before_or_after_the_site(mix):
             attnzoo.inject(Net(forward, a=nn.Conv1d(4, 4, 1)), "se", example_input=(2, 4, 21))
 
 
+@pytest.mark.parametrize("strength", [1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8])
+def test_faint_mixing(strength):
+    two_way = Net(lambda m, x: x + m.a(x + strength * x.mean(-1, keepdim=True)), a=nn.Conv1d(4, 4, 1))
+    assert carriers(two_way, example_input=(2, 4, 16)) == ["a"]
+    one_way = Net(lambda m, x: x + m.a(x + strength * x.cummax(-1).values), a=nn.Conv1d(4, 4, 1))
+    assert strength < 1e-4 or carriers(one_way, example_input=(2, 4, 16)) == []
+
+
 def test_positions_that_never_meet_are_not_causal():
     assert carriers(Net(lambda m, x: x + m.a(x), a=nn.Conv1d(4, 4, 1))) == ["a"]
 
