@@ -10,9 +10,10 @@ import contextlib
 import enum
 import functools
 import operator
+import site
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,9 @@ DEEPEST = 3
 LONGEST = 10_000
 """Nor is it followed into the items of a longer container."""
 
+# Names in an installed package soon lead to all of it. The user's own code is followed to its end.
+_MOST_INSTALLED_CALLS = 4
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 _LIBRARIES = (sys.stdlib_module_names - {"__main__"}) | {"torch", "numpy", "attnzoo"}
 _RECORDS = (nn.Module, types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
 _DEFINITIONS = (type, types.ModuleType, types.FunctionType)
@@ -64,9 +68,11 @@ class Outside:
         self._seen: dict[int, object] = {}
         self._undo: list[Callable[[], object]] = []
         self._caches: list[tuple[Any, int]] = []
-        self._classes: list[type] = []
-        self._names = {"forward", "__call__"}
-        self._waiting: collections.deque[tuple[Any, int]] = collections.deque()
+        self._classes: dict[type, int] = {}
+        self._names = {"forward": 0, "__call__": 0}
+        self._calls: dict[int, int] = {}
+        """As in the two tables above: through how many calls in installed packages each thing was reached."""
+        self._waiting: collections.deque[tuple[Any, int, int]] = collections.deque()
         self._in_modules: set[int] = set()
 
     def __contains__(self, value: object) -> bool:
@@ -78,12 +84,12 @@ class Outside:
 
     def watch(self, value: object) -> None:
         """Remember `value`, and all that it leads to."""
-        self._waiting.append((value, 0))
+        self._waiting.append((value, 0, 0))
         self._drain()
 
     def watch_globals(self, function: types.FunctionType) -> None:
         """Remember what `function` names, apart from its closure and defaults."""
-        self._follow_names(function)
+        self._follow_names(function, 0)
         self._drain()
 
     def restore(self, stand_ins_survive: Callable[[], bool]) -> None:
@@ -97,27 +103,34 @@ class Outside:
 
     def _drain(self) -> None:
         while self._waiting:
-            value, depth = self._waiting.popleft()
-            if not issubclass(type(value), ATOMS) and id(value) not in self._seen:
-                self._seen[id(value)] = value
-                depth += is_helper(value) and not issubclass(type(value), nn.Module)
+            value, depth, calls = self._waiting.popleft()
+            if not issubclass(type(value), ATOMS) and self._is_nearer(value, calls):
+                is_module = issubclass(type(value), nn.Module)
+                depth += is_helper(value) and not is_module
                 if depth <= DEEPEST:
-                    held = list(self._remember(value))
-                    self._waiting.extend((inner, depth) for inner in held)
-                    if issubclass(type(value), nn.Module) or self.is_in_module(value):
+                    held = list(self._remember(value, calls))
+                    self._waiting.extend((inner, depth, calls) for inner in held)
+                    if is_module or self.is_in_module(value):
                         self._in_modules.update(map(id, held))
 
-    def _remember(self, value: Any) -> Iterator[Any]:
+    def _is_nearer(self, value: object, calls: int) -> bool:
+        """Whether this is the shortest way to `value` yet, which it then becomes."""
+        if calls >= self._calls.get(id(value), _MOST_INSTALLED_CALLS + 1):
+            return False
+        self._seen[id(value)], self._calls[id(value)] = value, calls
+        return True
+
+    def _remember(self, value: Any, calls: int) -> Iterator[Any]:
         """Arrange to restore `value` itself, and yield what it holds."""
         kind = type(value)
         if kind is types.FunctionType:
-            self._follow_names(value)
+            self._follow_names(value, calls)
             if _is_library(value.__globals__.get("__name__")):
                 yield getattr(value, "__wrapped__", None)
             else:
                 yield from (value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value))
         elif issubclass(kind, type):
-            self._remember_class(value)
+            self._remember_class(value, calls)
         elif kind is types.CellType:
             with contextlib.suppress(ValueError):  # not yet assigned
                 self._undo.append(functools.partial(setattr, value, "cell_contents", value.cell_contents))
@@ -148,17 +161,21 @@ class Outside:
                 self._undo.append(functools.partial(slot.__set__, value, content))
                 yield content
 
-    def _remember_class(self, kind: type) -> None:
-        self._waiting.extend((base, 0) for base in kind.__bases__)
+    def _remember_class(self, kind: type, calls: int) -> None:
+        self._waiting.extend((base, 0, calls) for base in kind.__bases__)
         if not _is_library(kind.__module__) and not issubclass(kind, enum.Enum):
-            self._classes.append(kind)
+            self._classes[kind] = calls
             self._undo.append(functools.partial(_restore_class, kind, dict(vars(kind))))
-            self._waiting.extend((member, 0) for name, member in vars(kind).items() if name in self._names)
+            self._follow_members(kind, self._names.keys())
 
-    def _follow_names(self, function: types.FunctionType) -> None:
-        if function.__code__ in self or _is_library(function.__globals__.get("__name__")):
+    def _follow_members(self, kind: type, names: Set[str]) -> None:
+        members, calls = vars(kind), self._classes[kind]
+        self._waiting.extend((members[name], 0, max(calls, self._names[name])) for name in names & members.keys())
+
+    def _follow_names(self, function: types.FunctionType, calls: int) -> None:
+        calls += function.__code__.co_filename.startswith(_INSTALLED)
+        if _is_library(function.__globals__.get("__name__")) or not self._is_nearer(function.__code__, calls):
             return
-        self._seen[id(function.__code__)] = function.__code__
         names = set(_names_in(function.__code__))
         spaces = [function.__globals__]
         for space in spaces:  # grows, for `package.module.variable`
@@ -166,12 +183,14 @@ class Outside:
             self._undo.append(functools.partial(_restore_variables, space, saved))
             for value in saved.values():
                 if not issubclass(type(value), types.ModuleType):
-                    self._waiting.append((value, 0))
+                    self._waiting.append((value, 0, calls))
                 elif not _is_library(vars(value).get("__name__")) and all(vars(value) is not s for s in spaces):
                     spaces.append(vars(value))
         # Any name may be a method or attribute of any class, since types are not known before the run.
-        new, self._names = names - self._names, self._names | names
-        self._waiting.extend((vars(kind)[name], 0) for kind in self._classes for name in new if name in vars(kind))
+        if nearer := {name for name in names if calls < self._names.get(name, calls + 1)}:
+            self._names.update(dict.fromkeys(nearer, calls))
+            for kind in self._classes:
+                self._follow_members(kind, nearer)
 
 
 _CACHE = type(functools.cache(len))
