@@ -121,7 +121,7 @@ def _is_causal_attention(args: Any) -> bool:
 def _has_last_tap(layer: nn.Module) -> bool:
     """The mask may already lie in the stored weights."""
     kernels = [weight for weight in layer.parameters() if weight.ndim > 2 and not weight.is_meta]
-    return all(weight[(..., *[-1] * (weight.ndim - 2))].any() for weight in kernels[:1])
+    return all(weight.flatten(2)[..., -1].any() for weight in kernels[:1])
 
 
 def _is_centred(x: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, *rest: Any) -> bool:

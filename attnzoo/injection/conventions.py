@@ -103,7 +103,8 @@ def _as_pairs(mask: Mask, batch: int, length: int, device: torch.device) -> Tens
     if hasattr(value, "mask_mod"):
         from torch.nn.attention.flex_attention import create_mask  # imports the compiler
 
-        value = create_mask(value.mask_mod, *value.shape, device=device)
+        samples, heads, queries, keys = value.shape
+        value = create_mask(value.mask_mod, samples, heads, queries, keys, device)
     if not isinstance(value, Tensor):
         if kind.is_sure:
             raise TypeError(f"Injected blocks cannot read {mask.source}, a {type(value).__name__}. Pass a tensor.")

@@ -99,9 +99,9 @@ class Graph(Observer):
         inside = self.nodes[call.start :]
         for node in inside:
             node.returned_by.clear()
-        sources = [node for tensor in tensors_in(args) if (node := node_of(tensor)) is not None]
-        if isinstance(output, Tensor) and len(sources) == 1 and (made := node_of(output)) in inside:
-            assert made is not None
+        sources = [source for tensor in tensors_in(args) if (source := node_of(tensor)) is not None]
+        made = node_of(output) if isinstance(output, Tensor) else None
+        if made is not None and made.index >= call.start and len(sources) == 1:
             adapters.merge(made, sources[0], weighted=any(node.weighted for node in inside))
 
     def _note_sum(self, node: Node) -> None:

@@ -1,7 +1,5 @@
 """Present a host's tensor to a block as N × C × H × W."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -31,21 +29,11 @@ def run_block(block: nn.Module, place: Place, x: Tensor) -> Tensor:
 
 def _run_on_tokens(block: nn.Module, x: Tensor) -> Tensor:
     heard = masks.current().masks
-    if heard and not isinstance(x, Tensor):
-        for mask in heard:
-            x = _refuse_mask(x, mask.value, mask.source)
-    elif heard and not x.is_meta and (real := real_positions(heard, x.shape[0], x.shape[2], x.device)) is not None:
-        return run_padded(block, x, real)
+    if heard and isinstance(x, Tensor) and not x.is_meta:
+        real = real_positions(heard, x.shape[0], x.shape[2], x.device)
+        if real is not None:
+            return run_padded(block, x, real)
     return block(x.unsqueeze(-1))
-
-
-def _refuse_mask(x: Tensor, mask: Any, source: str) -> Tensor:
-    if mask is not None and mask is not False:
-        raise RuntimeError(f"Blocks in a torch.fx graph cannot follow {source}. Use torch.export or torch.compile.")
-    return x
-
-
-torch.fx.wrap("_refuse_mask")
 
 
 def _run_nested(block: nn.Module, place: Place, x: Tensor) -> Tensor:

@@ -55,6 +55,8 @@ class Ears:
             declared, sure = declared or kind is not Kind.CAUSAL, sure or kind.is_sure
             if value is not None and value is not False:
                 masks.append(Mask(kind, value, f"{argument[0]} of {type(module).__name__}"))
+            if isinstance(value, torch.fx.Proxy) and (kind.is_sure or value.node.op == "placeholder"):
+                _refuse_mask(value, masks[-1].source)
         for argument in self.sequences[1:]:
             other = given(argument)
             if other is not None and other is not given(self.sequences[0]) and (self.masks_keys or not masks):
@@ -65,6 +67,16 @@ class Ears:
 
 
 _KINDS = {kind.name: kind for kind in Kind}
+
+
+@torch.fx.has_side_effect
+def _refuse_mask(mask: Any, source: str) -> None:
+    """torch.fx dissolves the listener, and cannot know whether the argument will be None."""
+    if mask is not None and mask is not False:
+        raise RuntimeError(f"Blocks in a torch.fx graph cannot follow {source}. Use torch.export or torch.compile.")
+
+
+torch.fx.wrap("_refuse_mask")
 
 
 def listen(model: nn.Module, places: Iterable[Place]) -> list[nn.Module]:
@@ -190,7 +202,7 @@ def run(forward: Callable[..., Any], module: Any, args: tuple[Any, ...], kwargs:
         _timelines[id(timeline)] = _thread.latest = timeline  # `latest`, in case the output hides its tensors
         for leaf in compat.tree_leaves(output):
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                leaf.grad_fn.metadata[id(timeline)] = timeline
+                leaf.grad_fn.metadata[id(timeline)] = timeline  # type: ignore[index]
     return output
 
 

@@ -38,7 +38,8 @@ def quantised_cost(name: str, args: Sequence[Any], output: Tensor) -> Cost | Non
     if base in ("linear", "matmul"):
         macs = output.numel() * args[0].shape[-1]
     elif re.fullmatch("conv(_transpose)?.d", base):
-        weight, _ = next(value for value in args if isinstance(value, torch.ScriptObject)).unpack()
+        packed: Any = next(value for value in args if isinstance(value, torch.ScriptObject))
+        weight, _ = packed.unpack()
         macs = (args[0] if "transpose" in base else output).numel() * math.prod(weight.shape[1:])
     else:
         each = next((count for names, count in _ELEMENTWISE.items() if re.fullmatch(names, base)), None)

@@ -1,0 +1,303 @@
+"""A padded sequence gives what it gives alone."""
+
+import concurrent.futures
+import copy
+import io
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention.flex_attention import create_block_mask
+from torch.utils.checkpoint import checkpoint
+
+import attnzoo
+from tests.helpers import BLOCKS, EXACT, inject_random, snapshot
+from tests.injection.test_sites import Net
+
+POOLING = [name for name in BLOCKS if not attnzoo.create(name, 8).needs_2d]
+PAD = torch.tensor([[0, 0, 0, 0, 0, 0], [0, 0, 0, 1, 1, 1], [1, 1, 0, 0, 1, 0], [0, 1, 1, 1, 1, 1]]).bool()
+FUTURE = torch.ones(6, 6).triu(1).bool()
+
+
+def tokens():
+    return torch.randn(4, 6, 8, dtype=torch.float64)
+
+
+def additive(hidden):
+    return torch.zeros(hidden.shape, dtype=torch.float64).masked_fill(hidden, -torch.inf)
+
+
+def encoder(layers=1, batch_first=True):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=batch_first, dtype=torch.float64)
+    return nn.TransformerEncoder(layer, layers, enable_nested_tensor=batch_first).eval()
+
+
+def assert_as_if_alone(padded, alone, x, pad=PAD, **tolerance):
+    for got, sample, hidden in zip(padded, x, pad, strict=True):
+        torch.testing.assert_close(got[~hidden], alone(sample[~hidden][None])[0], **(tolerance or EXACT))
+
+
+class Peak(nn.Module):
+    needs_2d = False
+
+    def __init__(self, channels):
+        super().__init__()
+
+    def forward(self, x):
+        return x * x.amax((2, 3), keepdim=True).sigmoid()
+
+
+@pytest.mark.parametrize("block", [*POOLING, Peak])
+def test_values_and_gradients_ignore_padding(block):
+    model, x = inject_random(encoder(), block), tokens()
+    padded = model(x, src_key_padding_mask=PAD)
+    assert_as_if_alone(padded, model, x)
+    alone = torch.cat([model(sample[~hidden][None])[0] for sample, hidden in zip(x, PAD, strict=True)])
+    gradients = [torch.autograd.grad(y.sin().sum(), list(model.parameters())) for y in (padded[~PAD], alone)]
+    torch.testing.assert_close(*gradients, rtol=1e-7, atol=1e-7)
+
+
+@pytest.mark.parametrize("block", POOLING)
+def test_identity_start_and_a_sequence_of_padding_alone(block):
+    model, x, pad = encoder().train(), tokens(), PAD.clone()
+    pad[3] = True
+    want = model(x, src_key_padding_mask=pad)
+    torch.testing.assert_close(attnzoo.inject(model, block)(x, src_key_padding_mask=pad), want, **EXACT)
+
+
+@pytest.mark.parametrize("where", ["branch", "output"])
+@pytest.mark.parametrize(
+    "masks",
+    [
+        {"src_key_padding_mask": additive(PAD)},
+        {"mask": (PAD[:, None] & ~torch.zeros(4, 6, 1).bool()).repeat_interleave(2, 0)},
+    ],
+    ids=["float", "by head"],
+)
+def test_other_forms_of_torchs_masks(masks, where):
+    model, x = inject_random(encoder(2, batch_first=False), "se", where=where), tokens()
+    alone = lambda sample: model(sample.transpose(0, 1)).transpose(0, 1)  # noqa: E731
+    assert_as_if_alone(model(x.transpose(0, 1), **masks).transpose(0, 1), alone, x)
+
+
+def test_block_on_the_output_of_the_whole_model():
+    model, x = inject_random(encoder().layers[0], "se", where="output"), tokens()
+    assert_as_if_alone(model(x, None, PAD), model, x)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_stock_encoder_without_gradients():
+    model, x, pad = inject_random(encoder(2), "se"), tokens(), PAD[[0, 1, 3, 1]]
+    with torch.no_grad():
+        padded = model(x, src_key_padding_mask=pad)
+    assert padded[pad].count_nonzero() == 0  # so torch did nest the sequences
+    assert_as_if_alone(padded, model, x, pad)
+
+
+def test_unbatched_sequence():
+    model, x = inject_random(encoder(), "se"), tokens()
+    torch.testing.assert_close(model(x[1], src_key_padding_mask=PAD[1]), model(x, src_key_padding_mask=PAD)[1])
+
+
+class Layer(nn.Module):
+    """Names its mask as it likes, and hands it to torch."""
+
+    def __init__(self, repeat=lambda function, *args: function(*args)):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(8, 2, batch_first=True)
+        self.mlp = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+        self.repeat = repeat
+        self.double()
+
+    def attend(self, x, keep):
+        return x + self.attention(x, x, x, key_padding_mask=None if keep is None else ~keep)[0]
+
+    def both(self, x, keep):
+        x = self.attend(x, keep)
+        return x + self.mlp(x)
+
+    def forward(self, x, mask=None):
+        return self.both(x, mask)
+
+
+class RepeatsItsMLP(Layer):
+    def forward(self, x, mask=None):
+        x = self.attend(x, mask)
+        return x + self.repeat(self.mlp, x)
+
+
+class RepeatsAMethod(Layer):
+    def forward(self, x, keep=None):
+        return self.repeat(self.both, x, keep)
+
+
+class Fused(Layer):
+    def forward(self, x, attn_mask=None):
+        x = x + F.scaled_dot_product_attention(x, x, x, attn_mask)
+        return x + self.mlp(x)
+
+
+def test_layers_of_ones_own():
+    x = tokens()
+    for model, mask in [(Layer(), ~PAD), (RepeatsAMethod(), ~PAD), (Fused(), ~PAD[:, None])]:
+        assert_as_if_alone(inject_random(model, "se")(x, mask), model, x)
+
+
+class Pointwise(Layer):
+    def forward(self, x, attention_mask=None):
+        return x + self.mlp(x)
+
+
+def test_forms_of_attention_mask():
+    model, x = inject_random(Pointwise(), "se"), tokens()
+    flexible = create_block_mask(lambda sample, head, query, key: ~PAD[sample, key], 4, 1, 6, 6, device="cpu")
+    for mask in (~PAD, (~PAD).double(), -1e4 * PAD[:, None, None], (~PAD[:, None] & ~PAD[..., None]), flexible):
+        assert_as_if_alone(model(x, mask), model, x)
+    torch.testing.assert_close(model(x, torch.zeros(4, 1, 6, 6)), model(x))
+
+
+def test_jagged_tensor():
+    model, samples = (
+        inject_random(Pointwise(), "se"),
+        [sample[~hidden] for sample, hidden in zip(tokens(), PAD, strict=True)],
+    )
+    result = model(torch.nested.nested_tensor(samples, layout=torch.jagged))
+    torch.testing.assert_close(list(result.unbind()), [model(sample[None])[0] for sample in samples])
+
+
+def test_an_fx_graph_refuses_a_mask():
+    model, x = inject_random(Pointwise(), "se"), tokens()
+    graph = torch.fx.symbolic_trace(model)
+    torch.testing.assert_close(graph(x), model(x))
+    with pytest.raises(RuntimeError, match="cannot follow attention_mask"):
+        graph(x, ~PAD)
+
+
+def test_padding_of_the_memory_is_not_the_targets():
+    layer = nn.TransformerDecoderLayer(8, 2, 16, dropout=0.0, batch_first=True, dtype=torch.float64)
+    model, x, memory = inject_random(layer, "se"), tokens(), tokens()
+    hidden = PAD[[2] * 4]
+    padded = model(x, memory[[0] * 4], tgt_key_padding_mask=PAD, memory_key_padding_mask=hidden)
+    assert_as_if_alone(padded, lambda sample: model(sample, memory[:1, ~PAD[2]]), x)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("kind", [RepeatsItsMLP, RepeatsAMethod, Layer])
+def test_checkpointing_with_two_batches_before_backward(kind, reentrant):
+    model, x = inject_random(kind(), "se"), tokens().requires_grad_()
+
+    def gradients(call):
+        model.zero_grad()
+        sum(call(x, mask).sin().sum() for mask in (~PAD, None, ~PAD.flip(0))).backward()
+        return [weight.grad for weight in model.parameters()]
+
+    want = gradients(model)
+    model.repeat = lambda *args: checkpoint(*args, use_reentrant=reentrant)
+    got = gradients((lambda *args: model.repeat(model.forward, *args)) if kind is Layer else model)
+    torch.testing.assert_close(got, want, **EXACT)
+
+
+@pytest.mark.parametrize(("kind", "backend"), [(RepeatsItsMLP, "eager"), (RepeatsAMethod, "aot_eager")])
+def test_compiles_whole(kind, backend):
+    model, x = inject_random(kind(), "cca"), tokens()
+    model.repeat = lambda *args: checkpoint(*args, use_reentrant=False)
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    for mask in (~PAD, ~PAD.flip(0), None):
+        torch.testing.assert_close(compiled(x, mask), model(x, mask))
+
+
+def test_exports_with_a_free_length():
+    model, x = inject_random(encoder(), "gc"), tokens()
+    free = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(model, (x, None, PAD), dynamic_shapes=(free, None, free)).module()
+    assert_as_if_alone(program(x[:3, :5], None, PAD[:3, :5]), model, x[:3, :5], PAD[:3, :5])
+
+
+def test_copies_files_and_ejecting(tmp_path):
+    host, x, file = encoder(), tokens(), io.BytesIO()
+    before = snapshot(host)
+    model = inject_random(host, "se")
+    attnzoo.save(model, tmp_path / "model.safetensors")
+    torch.save(model, file)
+    file.seek(0)
+    loaded = attnzoo.load(encoder(), tmp_path / "model.safetensors")
+    for other in (copy.deepcopy(model), torch.load(file, weights_only=False), loaded):
+        assert_as_if_alone(other(x, src_key_padding_mask=PAD), model, x)
+    assert snapshot(attnzoo.eject(model)) == before
+
+
+def test_threads_and_failed_calls_keep_their_masks_to_themselves():
+    model, x = inject_random(encoder(), "se"), tokens()
+    with pytest.raises((AssertionError, RuntimeError)):
+        model(x[..., :3], src_key_padding_mask=PAD)
+    masks, meet = [PAD, None], threading.Barrier(2, timeout=60)
+    want = [model(x, src_key_padding_mask=mask) for mask in masks]
+
+    def wait_for_the_other(*_):
+        meet.wait()
+
+    model.layers[0].linear1.register_forward_hook(wait_for_the_other)
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        torch.testing.assert_close(list(pool.map(lambda mask: model(x, src_key_padding_mask=mask), masks)), want)
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("family", ["Bert", "DistilBert", "T5"])
+def test_transformers(family, attention):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 20}
+    config = getattr(transformers, f"{family}Config")(**sizes, attn_implementation=attention)
+    if family == "T5" and attention == "sdpa" and not transformers.T5EncoderModel._supports_sdpa:
+        pytest.skip("this release has no fused attention for T5")
+    host = getattr(transformers, "T5EncoderModel" if family == "T5" else f"{family}Model")(config).eval()
+    ids, pad = torch.randint(1, 20, (3, 6)), PAD[[0, 1, 3]]
+    model = inject_random(host, "simam", identity=False)
+    padded = model(ids, attention_mask=(~pad).long()).last_hidden_state
+    assert_as_if_alone(padded, lambda sample: model(sample).last_hidden_state, ids, pad, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("build", "masks"),
+    [
+        (encoder, {"mask": FUTURE}),
+        (encoder, {"mask": additive(FUTURE), "src_key_padding_mask": additive(PAD)}),
+        (encoder, {"mask": FUTURE & (torch.arange(6) > 2)}),  # a prefix that sees all of itself
+        (Fused, {"attn_mask": ~FUTURE}),
+        (Fused, {"attn_mask": ~(FUTURE | PAD[:, None])}),
+    ],
+)
+def test_a_causal_mask_at_call_time_is_refused(build, masks):
+    model, x = build(), tokens()
+    want = model(x, **masks)
+    with pytest.raises(RuntimeError, match=r"is causal.*exclude="):
+        attnzoo.inject(model, "se")(x, **masks)
+    with attnzoo.disabled(model):
+        torch.testing.assert_close(model(x, **masks), want, equal_nan=True)
+
+
+def test_a_causal_mask_is_refused_when_compiled():
+    model, x = inject_random(encoder().layers[0], "se"), tokens()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    band = (torch.arange(6) - torch.arange(6)[:, None]).abs() > 1
+    torch.testing.assert_close(compiled(x, band), model(x, band))
+    with pytest.raises(RuntimeError, match="is causal"):
+        compiled(x, FUTURE)
+
+
+@pytest.mark.parametrize("example", [None, (2, 8)])
+def test_linear_layers_take_any_rank(example):
+    layers = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8))
+    model = inject_random(Net(lambda m, x: x + m.f(x), f=layers), "se", example_input=example)
+    for shape in [(5, 8), (5, 3, 8), (5, 2, 3, 8), (5, 2, 3, 2, 8)]:
+        x = torch.randn(shape)
+        torch.testing.assert_close(model(x), torch.cat([model(sample[None]) for sample in x]))
+    torch.testing.assert_close(model(x[0, 0, 0, 0]), model(x[0, 0, 0])[0])
+
+
+def test_unbatched_image():
+    model = inject_random(Net(lambda m, x: x + m.f(x), f=nn.Conv2d(4, 4, 3, padding=1)), "cbam")
+    x = torch.randn(4, 4, 4)
+    torch.testing.assert_close(model(x), model(x[None])[0])
