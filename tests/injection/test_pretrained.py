@@ -67,7 +67,7 @@ def photographs_and_labels(pretrained):
     return torch.stack([transform(Image.fromarray(source())) for source in sources]), torch.arange(4)
 
 
-@pytest.mark.parametrize(("autocast", "tolerance"), [(False, 1e-3), (True, 0.05)])
+@pytest.mark.parametrize(("autocast", "tolerance"), [(False, 1e-4), (True, 0.01)])
 def test_rema_keeps_the_logits_and_trains_on_the_fast_path(pretrained, autocast, tolerance):
     x, labels = photographs_and_labels(pretrained)
     injected = attnzoo.inject(copy.deepcopy(pretrained), "rema", R=1.2)
@@ -88,5 +88,5 @@ def test_rema_keeps_the_logits_and_trains_on_the_fast_path(pretrained, autocast,
                 losses[backend].append(loss.item())
     convolutions = set() if autocast and torch.cpu.get_capabilities().get("amx_bf16") else {"winograd", "enlarged"}
     assert {form.name for form in forms["auto"]} >= {"gated_sum", *convolutions} and not forms["reference"]
-    assert losses["auto"] == pytest.approx(losses["reference"], rel=tolerance)
+    assert losses["auto"] == pytest.approx(losses["reference"], abs=tolerance * losses["reference"][0])
     assert losses["auto"][-1] < 0.8 * losses["auto"][0]
