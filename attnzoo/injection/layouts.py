@@ -45,12 +45,12 @@ def _run_nested(block: nn.Module, place: Place, x: Tensor) -> Tensor:
 
 
 def _is_one_sample(place: Place, x: Tensor) -> bool:
-    """Whether `x` lacks its batch axis. N × C in place of N × L × C is a batch, unless the host says otherwise."""
+    """Whether `x` lacks its batch axis. After a linear layer it lacks another, unless the host says otherwise."""
     if x.ndim == 1 and place.channel_axis == place.rank - 1:
         return True
     if x.ndim != place.rank - 1:
         return False
-    return place.layout != "NLC" or masks.current().in_stock_layer
+    return place.batch_axis != 0 or place.channel_axis != place.rank - 1 or masks.current().in_stock_layer
 
 
 def _axes_at_another_rank(place: Place, x: Tensor) -> tuple[int, int]:

@@ -83,7 +83,7 @@ def listen(model: nn.Module, places: Iterable[Place]) -> list[nn.Module]:
     """Give ears to the modules that know the masks at `places`. Their `forward` must go through `run`."""
     tells_parent: dict[nn.Module, bool] = {}
     for place in places:
-        if place.rank > 2 and not place.is_2d:
+        if not place.is_2d:
             for module, tells in _listeners(model, place.path):
                 tells_parent[module] = tells or tells_parent.get(module, False)
     for module, tells in tells_parent.items():

@@ -22,8 +22,8 @@ from torch import Tensor, nn
 ATOMS = (type(None), int, float, str, bytes, Tensor, enum.Enum)
 LARGEST_COPY = 2**24
 """In elements. Anything larger is a data set or a weight, and no counter or cache."""
-DEEPEST = 3
-"""How many helper objects deep state is followed. Further on lie a trainer's data sets."""
+DEEPEST = 8
+"""How many helper objects deep state is followed. Further on lies the rest of the program."""
 LONGEST = 10_000
 """Nor is it followed into the items of a longer container."""
 

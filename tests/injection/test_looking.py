@@ -172,12 +172,18 @@ def test_a_hook_that_logs_values_is_passed_over(capsys):
     assert capsys.readouterr().out == ""
 
 
-def test_hidden_states_that_transformers_collects_with_hooks():
+@pytest.mark.parametrize(("family", "sites"), [("Segformer", 8), ("DPT", 15)])
+def test_hidden_states_that_transformers_collects_with_hooks(family, sites):
     transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_sizes": [8] * 4, "num_attention_heads": [1] * 4, "depths": [1] * 4, "decoder_hidden_size": 8}
-    model = transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig(**sizes)).eval()
-    x, before = torch.randn(1, 3, 64, 64), snapshot(model)
+    if family == "Segformer":
+        sizes = {"hidden_sizes": [8] * 4, "num_attention_heads": [1] * 4, "depths": [1] * 4, "decoder_hidden_size": 8}
+        model = transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig(**sizes))
+    else:
+        sizes = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 4, "intermediate_size": 8}
+        neck = {"backbone_out_indices": [0, 1, 2, 3], "neck_hidden_sizes": [8] * 4, "fusion_hidden_size": 8}
+        model = transformers.DPTForDepthEstimation(transformers.DPTConfig(image_size=64, **sizes, **neck))
+    x, before = torch.randn(1, 3, 64, 64), snapshot(model.eval())
     assert attnzoo.profile(model, x).macs > 0 and snapshot(model) == before
-    want = model(x).logits
-    assert len(attnzoo.injected(attnzoo.inject(model, "se"))) == 8
-    torch.testing.assert_close(model(x).logits, want)
+    want = model(x)[0]
+    assert len(attnzoo.injected(attnzoo.inject(model, "se"))) == sites
+    torch.testing.assert_close(model(x)[0], want)

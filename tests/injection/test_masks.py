@@ -297,6 +297,12 @@ def test_linear_layers_take_any_rank(example):
     torch.testing.assert_close(model(x[0, 0, 0, 0]), model(x[0, 0, 0])[0])
 
 
+def test_a_guess_with_one_axis_too_many_mixes_no_samples():
+    model = Net(lambda m, x: (y := torch.stack([x, -x], -2)) + m.f(y), f=nn.Linear(8, 8))
+    model, x = inject_random(model, "se"), torch.randn(5, 8)
+    torch.testing.assert_close(model(x), torch.cat([model(sample[None]) for sample in x]))
+
+
 def test_unbatched_image():
     model = inject_random(Net(lambda m, x: x + m.f(x), f=nn.Conv2d(4, 4, 3, padding=1)), "cbam")
     x = torch.randn(4, 4, 4)
