@@ -7,7 +7,7 @@ from attnzoo.injection.nodes import COPIES, Node
 
 def is_wrapper(module: nn.Module) -> bool:
     """Whether `module` stands in for a layer that it holds, as peft's adapters of every kind do."""
-    return "base_layer" in module._modules
+    return "base_layer" in module._modules and hasattr(type(module), "get_base_layer")
 
 
 def low_rank_source(base: Node, update: Node) -> Node | None:

@@ -34,6 +34,10 @@ def test_lora_on_a_projected_skip():
     assert attnzoo.find_sites(host) == plain
 
 
+def test_a_stem_named_base_layer_is_no_adapter():
+    assert len(carriers(timm.create_model("dla34"))) == 12
+
+
 def test_hand_written_lora():
     def lora():
         layers = {"base": nn.Linear(8, 8), "a": nn.Linear(8, 2), "b": nn.Linear(2, 8), "drop": nn.Dropout()}
