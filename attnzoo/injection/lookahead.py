@@ -186,8 +186,8 @@ def _is_blind(late: list[bool], length: int) -> bool:
 
 
 def _is_one_way(late: list[bool], early: list[bool], length: int) -> bool:
-    if True not in early or len(early) != len(late):
-        return False
+    if len(early) != len(late) or not any(a and b for a, b in zip(early, late, strict=True)):
+        return False  # the halves have not met, even if they alternate, as an image's do when it is flattened
     reach = len(early) - _unmoved(early[::-1])
     # Patches and extra tokens move the middle, but then attention reaches to the very end.
     if reach == len(early) and _unmoved(late) >= len(late) / 4:

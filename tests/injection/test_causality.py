@@ -75,6 +75,8 @@ def test_faint_mixing(strength):
 
 def test_positions_that_never_meet_are_not_causal():
     assert carriers(Net(lambda m, x: x + m.a(x), a=nn.Conv1d(4, 4, 1))) == ["a"]
+    flattened = Net(lambda m, x: (y := F.pad(x.flatten(2), (1, 0))) + m.a(y), a=nn.Conv1d(4, 4, 1))
+    assert carriers(flattened, example_input=(2, 4, 2, 2)) == ["a"]
 
 
 def test_centred_convolutions_before_an_lstm():
