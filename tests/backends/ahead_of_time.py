@@ -58,6 +58,7 @@ def compile_all(target, dtype):
     with (
         attnzoo.backend("triton"),
         mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(torch.version, "hip", "7" if target == "gfx942" else None),
         mock.patch.object(checks, "passes", lambda *args: True),
         mock.patch.object(rectified, "_has_matrix_units", lambda device: target != "sm_75"),
     ):

@@ -7,11 +7,13 @@ import torch
 
 def launch(kernel: Any, programs: int, device: torch.device, warps: int = 4, **arguments: Any) -> None:
     """Run `programs` instances of `kernel`."""
+    # Left to guess a budget of registers, ptxas spills a few values to keep within it.
+    options = {"num_warps": warps} if torch.version.hip else {"num_warps": warps, "maxnreg": 255}
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
-            kernel[(programs,)](**arguments, num_warps=warps)
+            kernel[(programs,)](**arguments, **options)
     else:
-        kernel[(programs,)](**arguments, num_warps=warps)
+        kernel[(programs,)](**arguments, **options)
 
 
 def block_for(extent: int, most: int) -> int:
