@@ -17,6 +17,7 @@ _COLUMNS = [
     Column("name", "Block"),
     Column("added_params", "Added params", count),
     Column("added_macs", "Added MACs", count),
+    Column("uncounted", "Not counted"),
     Column("median_ms", "Median ms", milliseconds),
     Column("iqr_ms", "IQR", milliseconds),
     Column("added_ms", "Added ms", milliseconds),
@@ -75,6 +76,7 @@ def compare(
         with _marking(row) if candidate.block else contextlib.nullcontext():
             cost = counted(candidate)
             row |= cost.figures() | {"added_params": cost.params - base.params, "added_macs": cost.macs - base.macs}
+            row["uncounted"] = ", ".join(cost.uncounted)
             subjects = {"none": baseline} | ({"block": build(candidate, False)} if candidate.block else {})
             timings = benchmark(
                 subjects, shape, device=device, modes=mode, formats="contiguous", seconds=seconds, progress=False

@@ -85,6 +85,12 @@ def test_compare_with_a_block_of_your_own(run, tmp_path, monkeypatch):
     assert {row["name"]: row["added_params"] for row in rows} == added and all(row["median_ms"] for row in rows)
 
 
+def test_compare_says_what_it_did_not_count(run, monkeypatch):
+    monkeypatch.setattr(attnzoo.SE, "forward", lambda self, x: x.sort().values)
+    rows = run(f"compare {TINY} --blocks se --input 1,3,8,8 --seconds 0.005 --json")["results"]
+    assert [row["uncounted"] for row in rows] == ["", "sort"]
+
+
 def test_compare_trains_over_seeds(run, photographs):
     line = f"compare tiny_sr -m scale=2 -m channels=4 -m blocks=1 --blocks se --data {photographs} --steps 3 --seeds 2"
     rows = run(f"{line} --input 1,3,8,8 --seconds 0.005 --device cpu --json")["results"]
