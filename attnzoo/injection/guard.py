@@ -132,7 +132,8 @@ def _guarded_class(base: type[nn.Module]) -> type:
     if base.__module__.startswith("ultralytics."):  # on injecting, and on opening a checkpoint
         importlib.import_module("attnzoo.integrations.ultralytics")
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    return type(base)(base.__name__, (Guard, base), {**names, "_unguarded": base, "forward": _guarded_forward(base)})
+    metaclass: type = type(base)
+    return metaclass(base.__name__, (Guard, base), {**names, "_unguarded": base, "forward": _guarded_forward(base)})
 
 
 def _guarded_forward(base: type[nn.Module]) -> Callable[..., Any]:

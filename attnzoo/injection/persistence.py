@@ -234,7 +234,8 @@ def _fill(host: nn.Module, built: list[Attachment], tensors: State, source: str)
         own = [prefix for prefix in prefixes if prefixes[prefix] is attachment]
         saved = {key: value for prefix in own for key, value in _under(prefix, tensors).items()}
         state = attachment.state_dict()
-        _require_fit(*(storage.shapes({own[0] + key: side[key] for key in side}) for side in (saved, state)), source)
+        theirs, ours = (storage.shapes({own[0] + key: side[key] for key in side}) for side in (saved, state))
+        _require_fit(theirs, ours, source)
         state.update(saved)
         try:
             attachment.load_state_dict(state)

@@ -47,10 +47,10 @@ def load_adapter(model: Any, tensors: dict[str, Tensor], source: str) -> None:
 class AdaptedAttachment(Attachment, AuxiliaryTrainingWrapper):
     """An attachment with the interface of peft's `modules_to_save`. All of a model's adapters share its block."""
 
-    __getattr__ = nn.Module.__getattr__  # type: ignore[assignment]
+    __getattr__ = nn.Module.__getattr__
 
-    _adapters = frozenset()  # type: ignore[assignment]
-    _active_adapter = ()  # type: ignore[assignment]
+    _adapters = frozenset()
+    _active_adapter = ()
     _loaded_from: str | None = None
     _loading: str | None = None
 
@@ -77,7 +77,7 @@ class AdaptedAttachment(Attachment, AuxiliaryTrainingWrapper):
     def _get_available_adapters(self) -> set[str]:
         return set()
 
-    def adapter_state_dict(self, adapter_name: str, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:  # type: ignore[override]
+    def adapter_state_dict(self, adapter_name: str, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
         return self.state_dict() | state_dict  # under FSDP and DeepSpeed the given one has the gathered weights
 
     def adapter_state_dict_load_map(self, adapter_name: str) -> dict[str, str]:

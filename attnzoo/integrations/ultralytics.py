@@ -64,7 +64,7 @@ def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     return replace
 
 
-tasks.YamlBlock = YamlBlock  # type: ignore[attr-defined]
+tasks.YamlBlock = YamlBlock
 
 
 @_around(tasks, "parse_model")
