@@ -92,14 +92,17 @@ class Guard:
         # Pickle finds classes by name, and this one shares its name with the host's.
         build, arguments, *state = cast(tuple[Any, ...], super().__reduce_ex__(max(protocol, 2)))
         if build is copyreg.__newobj__:  # type: ignore[attr-defined]
-            return _new_guarded, (self._unguarded,), *state
+            return _new_guarded, (self._unguarded, hasattr(type(self).forward, "attends")), *state  # type: ignore[attr-defined]
         return build, arguments, *state
 
 
 def guard(module: nn.Module) -> None:
     """Give `module` the subclass."""
+    wraps_forward = CHILD in module._modules or module.__dict__.get("_attnzoo_ears") is not None
     if not isinstance(module, Guard):
-        module.__class__ = _guarded_class(cast(Any, type(module)))
+        module.__class__ = _guarded_class(cast(Any, type(module)), wraps_forward)
+    elif wraps_forward and "_unguarded" in vars(type(module)):
+        module.__class__ = _guarded_class(module._unguarded, True)
     _recount(module)
 
 
@@ -128,12 +131,13 @@ def hold_statistics(module: Any) -> None:
 
 
 @functools.cache
-def _guarded_class(base: type[nn.Module]) -> type:
+def _guarded_class(base: type[nn.Module], wraps_forward: bool) -> type:
     if base.__module__.startswith("ultralytics."):  # on injecting, and on opening a checkpoint
         importlib.import_module("attnzoo.integrations.ultralytics")
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    forward = {"forward": _guarded_forward(base)} if wraps_forward else {}
     metaclass: type = type(base)
-    return metaclass(base.__name__, (Guard, base), {**names, "_unguarded": base, "forward": _guarded_forward(base)})
+    return metaclass(base.__name__, (Guard, base), {**names, "_unguarded": base, **forward})
 
 
 def _guarded_forward(base: type[nn.Module]) -> Callable[..., Any]:
@@ -153,8 +157,8 @@ def _guarded_forward(base: type[nn.Module]) -> Callable[..., Any]:
     return forward
 
 
-def _new_guarded(base: type) -> Any:
-    return object.__new__(_guarded_class(base))
+def _new_guarded(base: type, wraps_forward: bool = False) -> Any:
+    return object.__new__(_guarded_class(base, wraps_forward))
 
 
 def _can_watch(module: Any) -> bool:

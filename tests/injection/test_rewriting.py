@@ -107,6 +107,15 @@ def test_channel_pruning(name):
     assert {block.channels for block in model.modules() if isinstance(block, attnzoo.Block)} == {24}
 
 
+def test_fx_traces_a_host_that_takes_any_keywords():
+    class Host(Residual):
+        def forward(self, x, *, unused=1, **others):
+            return super().forward(x)
+
+    model = inject_random(Host(3).eval())
+    torch.testing.assert_close(torch.fx.symbolic_trace(model)(X), model(X))
+
+
 class Checkpointed(nn.Module):
     def __init__(self, branch):
         super().__init__()
