@@ -130,7 +130,7 @@ def _load_state(host: nn.Module, saved: State, source: str, block: BlockSpec | N
     }
     _require_same_host(storage.mismatch(storage.shapes(weights), needed), source, "model")
     built = _build_recorded(host, _under(prefix, tensors), source, block)
-    names = {at + key for at, attachment in _prefixes(host, built).items() for key in attachment.state_dict()}
+    names = {prefix + at + key for at, attachment in _prefixes(host, built).items() for key in attachment.state_dict()}
     attention = {key: value for key, value in saved.items() if backbone.is_attention(key)}
     _fill(host, built, _under(prefix, _with_host_names(host, attention, names)), source)
     _commit(host, built, weights)
@@ -140,7 +140,7 @@ def _load_adapter(host: nn.Module, saved: State, source: str, block: BlockSpec |
     from attnzoo.integrations import peft
 
     inner = peft.base_model(host)
-    tensors = {key.removeprefix(peft.PREFIX): value for key, value in saved.items()}
+    tensors = peft.with_host_names(saved)
     built = _build_recorded(inner, tensors, source, block)
     _fill(inner, built, tensors, source)
     if hasattr(host, "peft_config"):

@@ -32,6 +32,12 @@ def base_model(model: nn.Module) -> nn.Module:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
+def with_host_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """An adapter's tensors, without the further copies of a block that lies inside one of `modules_to_save`."""
+    copies = {"original_module", "modules_to_save"}
+    return {key.removeprefix(PREFIX): value for key, value in tensors.items() if copies.isdisjoint(key.split("."))}
+
+
 def load_adapter(model: Any, tensors: dict[str, Tensor], source: str) -> None:
     """Load an adapter's own weights into the model's active adapter."""
     names = model.active_adapters  # a method in transformers' own models

@@ -117,6 +117,20 @@ def test_injecting_in_the_constructor(name, tmp_path):
     torch.testing.assert_close(WithAttention.from_pretrained(tmp_path / "tuned")(X).logits, model(X).logits)
 
 
+def test_a_classifier_folder_loads_into_its_backbone(tmp_path):
+    model = inject_random(pretrained(vit), "se")
+    model.save_pretrained(tmp_path)
+    backbone = attnzoo.load(transformers.ViTModel(model.config, add_pooling_layer=False), tmp_path).eval()
+    torch.testing.assert_close(backbone(X).last_hidden_state, model.vit(X).last_hidden_state)
+
+
+def test_blocks_inside_modules_to_save(tmp_path):
+    model = with_lora("inject first", target_modules=["q_proj"], modules_to_save=["mlp"])
+    train(model, tmp_path).save_pretrained(tmp_path)
+    again = peft.PeftModel.from_pretrained(attnzoo.load(pretrained(vit), tmp_path), tmp_path)
+    torch.testing.assert_close(again(X).logits, model(X).logits)
+
+
 def test_post_init_leaves_trained_blocks_alone():
     model = inject_random(pretrained(resnet))
     want = model(X).logits
