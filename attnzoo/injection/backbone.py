@@ -37,7 +37,7 @@ def host_tensors(host: nn.Module) -> dict[str, Tensor]:
 
 def remember(host: nn.Module) -> None:
     """Note the host's values, so that a later attention-only file can keep those that training changes."""
-    tensors = [tensor for tensor in host_tensors(host).values() if not tensor.is_meta]
+    tensors = [tensor for tensor in host_tensors(host).values() if _has_plain_values(tensor)]
     host.__dict__[BASELINE] = frozenset(checksum for tensor in tensors for checksum in _fingerprint(tensor))
 
 
@@ -108,6 +108,10 @@ def _kinds_around(modules: Mapping[str, nn.Module], carrier: str) -> Iterator[ty
     for path in [*list(lineage(carrier))[1:], carrier]:
         if path and modules[path]._modules and not isinstance(modules[path], _CONTAINERS):
             yield type(modules[path])
+
+
+def _has_plain_values(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or tensor.is_quantized) and tensor.layout is torch.strided
 
 
 def _fingerprint(tensor: Tensor) -> list[int]:

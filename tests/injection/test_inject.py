@@ -119,6 +119,8 @@ def test_freeze_host_holds_weights_and_statistics(convert):
 
 def test_unfreeze_host():
     model = inject_random(tiny_resnet())
+    for name, odd in {"edges": torch.eye(2).to_sparse(), "none": torch.empty(0), "flag": torch.tensor(True)}.items():
+        model.register_buffer(name, odd)
     model.stem.requires_grad_(False)
     attnzoo.unfreeze_host(attnzoo.freeze_host(model).train())(torch.randn(2, 3, 6, 6))
     assert [name for name, p in model.named_parameters() if not p.requires_grad] == ["stem.weight", "stem.bias"]
