@@ -1,4 +1,4 @@
-"""Files that release 0.1 wrote. Every later release must open them; never write them again."""
+"""Files in each released format. Every later release must open them; never write them again."""
 
 import shutil
 from pathlib import Path
@@ -19,6 +19,19 @@ EXPECTED = safetensors.torch.load_file(HERE / "expected.safetensors")
 def test_injection_with_every_block():
     model = attnzoo.load(tiny_resnet(2, 19), HERE / "injection-v1.safetensors")
     assert len({type(block) for block in attnzoo.injected(model).values()}) == 19
+    torch.testing.assert_close(model(EXPECTED["input"]), EXPECTED["injection"], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["injection-v2.safetensors", "state_dict-v2.pt"])
+def test_version_2(name):
+    model = attnzoo.load(tiny_resnet(2, 19), HERE / name)
+    torch.testing.assert_close(model(EXPECTED["input"]), EXPECTED["injection"], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_attention_only(version):
+    host = attnzoo.eject(attnzoo.load(tiny_resnet(2, 19), HERE / "injection-v1.safetensors"))
+    model = attnzoo.load(host, HERE / f"attention_only-v{version}.safetensors")
     torch.testing.assert_close(model(EXPECTED["input"]), EXPECTED["injection"], rtol=1e-4, atol=1e-4)
 
 
