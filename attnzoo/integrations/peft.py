@@ -55,7 +55,7 @@ class AdaptedAttachment(Attachment, AuxiliaryTrainingWrapper):
 
     __getattr__ = nn.Module.__getattr__
 
-    _adapters = frozenset()
+    _adapters: frozenset[str] = frozenset()
     _active_adapter = ()
     _loaded_from: str | None = None
     _loading: str | None = None
