@@ -58,7 +58,9 @@ class CausalityWatch:
         self.starts_two_way: bool | None = None
         """Whether the first layer to mix positions plainly looks both ways."""
         self._model = model
-        self._shifted = self._masked = False
+        self._shifted = False
+        self._masked_sizes: set[int] = set()
+        """Of the constants that were multiplied or written to. Any of them may be a masked kernel."""
 
     def attention(self, node: Node, args: Any) -> None:
         """Note on the result of a softmax or of fused attention which way it looked."""
@@ -73,15 +75,17 @@ class CausalityWatch:
             unmasked = len(args) < 4 or args[3] is None
             node.two_way = (length, node.inputs) if unmasked else node.two_way
 
-    def first_mixing(self, name: str, args: Any, dependent: bool, path: str) -> None:
+    def first_mixing(self, name: str, args: Any, output: Any, dependent: bool, path: str) -> None:
         """Look at one operator, in the module at `path`, until `starts_two_way` is known."""
         if not dependent:
-            self._masked |= name in _MASKING and args[0].ndim > 2
+            if name in _MASKING and output.layout is torch.strided:
+                self._masked_sizes.add(output.untyped_storage().nbytes() // output.element_size())
         elif name in _SHIFTS:
             self._shifted = True
         elif name in ("conv1d", "conv2d", "conv3d") and max(args[1].shape[2:]) > 1:
             layer = self._model.get_submodule(path)
-            plain = not self._masked and (name == "conv2d" or not self._shifted) and _has_last_tap(layer)
+            masked = args[1].numel() in self._masked_sizes
+            plain = not masked and (name == "conv2d" or not self._shifted) and _has_last_tap(layer)
             self.starts_two_way = plain and _is_centred(*args)
 
     def inspect(self, constants: list[Tensor]) -> None:

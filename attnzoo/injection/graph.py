@@ -71,7 +71,7 @@ class Graph(Observer):
         parents = [node for tensor in tensors_in(sources) if (node := node_of(tensor)) is not None]
         self.causality.operator(name, args, kwargs, output, dependent=bool(parents))
         if self.causality.starts_two_way is None and self._stack:
-            self.causality.first_mixing(name, args, bool(parents), self._stack[-1].path)
+            self.causality.first_mixing(name, args, output, bool(parents), self._stack[-1].path)
         if "dropout" in name and parents and output is args[0]:
             self._add(output, name, parents)
             _describe(self.nodes[-1], args)

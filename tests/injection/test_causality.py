@@ -23,6 +23,12 @@ class MaskedInPlace(nn.Conv2d):
         return F.conv2d(x, self.weight, self.bias, padding=1)
 
 
+class MaskedBySlices(nn.Conv2d):
+    def forward(self, x):
+        self.weight.data[:, :, 2] = 0
+        return F.conv2d(x, self.weight, self.bias, padding=1)
+
+
 def masked_once(*sizes):
     layer = nn.Conv2d(*sizes, padding=1)
     layer.weight.data *= RASTER
@@ -35,7 +41,7 @@ def zeroed(layer):
 
 
 @pytest.mark.parametrize("last", [lambda: nn.Conv2d(4, 4, 1), lambda: zeroed(nn.Conv2d(4, 4, 1))])
-@pytest.mark.parametrize("layer", [MaskedOnRead, MaskedInPlace, masked_once])
+@pytest.mark.parametrize("layer", [MaskedOnRead, MaskedInPlace, MaskedBySlices, masked_once])
 def test_a_mask_in_the_weights(layer, last):
     model = Net(lambda m, x: x + m.b(m.a(x).relu()), a=layer(4, 4, 3), b=last())
     before = snapshot(model)
