@@ -2,7 +2,7 @@
 
 One run changes the second half of an input along one axis, and another the first half. A tensor
 whose early positions ignore the first change is blind to the future. That is by design if early
-changes reach late positions, in it or in a later tensor; otherwise positions have just not met yet.
+changes reach late positions, in it or in another tensor; otherwise positions have just not met yet.
 """
 
 import functools
@@ -33,7 +33,7 @@ _Changes = dict[_Key, list[list[bool]]]
 
 
 class _Fingerprint(NamedTuple):
-    """For each axis of a tensor: a weighted sum at every position, and the largest norm among them."""
+    """For each axis of a tensor: weighted sums at every position, and the largest norm among them."""
 
     sums: list[Tensor]
     sizes: list[Tensor]
@@ -65,18 +65,25 @@ class _Fingerprints(Observer):
 
 
 def _fingerprint(x: Tensor) -> _Fingerprint:
-    mixed = x.float().nan_to_num(0, 0, 0) * torch.arange(x.numel(), device=x.device).cos().view(x.shape)
+    """Two sums a position, since a change can cancel in one."""
+    values, angles = x.float().nan_to_num(0, 0, 0), torch.arange(x.numel(), device=x.device).view(x.shape)
+    mixed = [values * angles.cos(), values * angles.sin()]
     others = [[other for other in range(x.ndim) if other != axis] for axis in range(x.ndim)]
-    sizes = [torch.linalg.vector_norm(mixed, dim=axes).max().clamp(min=1e-30) for axes in others]
-    return _Fingerprint([mixed.sum(axes) for axes in others], sizes)
+    sizes = [torch.linalg.vector_norm(values, dim=axes).max().clamp(min=1e-30) for axes in others]
+    return _Fingerprint([torch.stack([part.sum(axes) for part in mixed], 1) for axes in others], sizes)
 
 
 def _changed(old: _Fingerprint, new: _Fingerprint) -> list[Tensor]:
-    return [(after - before).abs() / size for before, after, size in zip(old.sums, new.sums, old.sizes, strict=True)]
+    pairs = zip(old.sums, new.sums, old.sizes, strict=True)
+    return [(after - before).abs().amax(1) / size for before, after, size in pairs]
 
 
-def _above(sizes: dict[_Key, list[Tensor]], threshold: float) -> _Changes:
-    return {key: [(change > threshold).tolist() for change in axes] for key, axes in sizes.items()}
+def _above(sizes: dict[_Key, list[Tensor]], threshold: float, clear: float) -> _Changes:
+    """Where nothing changes clearly, the pattern is that of rounding."""
+    return {
+        key: [((change > threshold) & (change.max() > clear)).tolist() for change in axes]
+        for key, axes in sizes.items()
+    }
 
 
 class Lookahead:
@@ -107,22 +114,24 @@ class Lookahead:
         for (which, along, length), (silent, clear) in itertools.product(self._input_axes(), _SILENT_AND_CLEAR):
             if key not in (sizes := self._changes(which, along, True)):
                 continue
-            informative |= any(len(sizes[key][axis]) > 1 and sizes[key][axis].max() > clear for axis in axes)
+            informative |= any(len(sizes[key][axis]) > 1 and sizes[key][axis].max() > 10 * clear for axis in axes)
             late = [(change > silent).tolist() for change in sizes[key]]
             if any(_unmoved(late[axis]) >= len(late[axis]) / 4 for axis in axes):
-                early = _above(self._changes(which, along, False), clear)
-                if key in early and self._runs_one_way(key, axes, _above(sizes, silent), early, length):
+                early = _above(self._changes(which, along, False), clear, clear)
+                if key in early and self._runs_one_way(
+                    key, axes, _above(sizes, silent, 10 * clear) | {key: late}, early, length
+                ):
                     return True
         return False if informative else None
 
     def _runs_one_way(self, key: _Key, axes: list[int], late: _Changes, early: _Changes, length: int) -> bool:
         if any(_is_one_way(late[key][axis], early[key][axis], length) for axis in axes):
             return True
-        keys = list(late)
         return any(_is_blind(late[key][axis], length) for axis in axes) and any(
             _is_one_way(*changes, length)
-            for later in keys[keys.index(key) :]
-            for changes in zip(late[later], early.get(later, ()), strict=False)
+            for other in late
+            for changes in zip(late[other], early.get(other, ()), strict=False)
+            if len(changes[0]) >= min(length, 3)  # a batch of two shows a direction by chance
         )
 
     def _input_axes(self) -> Iterator[tuple[int, int, int]]:

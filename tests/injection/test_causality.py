@@ -135,6 +135,16 @@ def test_whispers_encoder_takes_blocks_and_its_decoder_none(attention, length):
     torch.testing.assert_close(whole[:, :2], start)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_new_networks_whose_attention_is_faint(seed):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2, "vocab_size": 50}
+    config = transformers.AlbertConfig(intermediate_size=16, attn_implementation="eager", **sizes)
+    assert len(carriers(transformers.AlbertModel(config))) == 2
+    assert carriers(transformers.OpenAIGPTModel(transformers.OpenAIGPTConfig(**sizes))) == []
+
+
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_language_models(attention):
     transformers = pytest.importorskip("transformers")
