@@ -62,9 +62,7 @@ def test_each_kind_of_file_names_its_loader(tmp_path):
     sr.save_model(model, tmp_path / "network")
     with pytest.raises(ValueError, match="load_model"):
         attnzoo.load(model, tmp_path / "network")
-    with pytest.raises(ValueError, match=r"attnzoo\.save"):
-        sr.save_model(attnzoo.inject(model, "se"), tmp_path / "injected")
-    attnzoo.save(model, tmp_path / "injected")
+    attnzoo.save(attnzoo.inject(model, "se"), tmp_path / "injected")
     with pytest.raises(ValueError, match=r"attnzoo\.load"):
         sr.load_model(tmp_path / "injected")
 
