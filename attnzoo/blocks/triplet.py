@@ -9,6 +9,7 @@ from attnzoo.blocks.base import Block, Device
 from attnzoo.blocks.layers import Gate, conv, normalize, zero_if
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.gating import mean_and_max, shared
+from attnzoo.ops.layout import broadcast_sum
 
 
 class _PlaneGate(nn.Module):
@@ -42,4 +43,4 @@ class Triplet(Block):
     def forward(self, x: Tensor) -> Tensor:
         y, planes = shared(self.check(x)), (self.channel_width, self.height_channel, self.spatial)
         first, second, third = (plane(*mean_and_max(y, (plane.axis,))) for plane in planes)
-        return x * ((first + second + third) / 3)
+        return x * broadcast_sum(x, first, second).add_(third).div_(3)

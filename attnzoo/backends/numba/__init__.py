@@ -100,8 +100,9 @@ def _stencil_gains(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
         return x.numel() >= _SMALLEST_IN_TRAINING
     if layer.groups == 1:
         # A long, narrow plane is the side view of a small map.
-        square = x.shape[0] * min(x.shape[2], x.shape[3]) ** 2
-        return layer.out_channels <= 4 and square >= (1500 if x.shape[0] >= 8 else 3000)
+        side = min(x.shape[2], x.shape[3])
+        pixels = _pixels(x) if side >= 24 else x.shape[0] * side * side
+        return layer.out_channels <= 4 and pixels >= (1500 if x.shape[0] >= 8 else 3000)
     if layer.kernel_size[0] <= 3 or x.numel() < 1 << 16:
         return False
     return torch.is_grad_enabled() or (x.stride(1) != 1 and x.shape[3] >= 40)
