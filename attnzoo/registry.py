@@ -1,15 +1,17 @@
 """Blocks by name."""
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from attnzoo.blocks import BUILT_IN
-from attnzoo.blocks.base import Device, flag, positive_int
+from attnzoo.blocks.base import RANKS, Device, flag, positive_int, rank
 from attnzoo.blocks.foreign import Blended
 from attnzoo.messages import unknown
 
@@ -18,20 +20,33 @@ BlockSpec = str | Factory
 _FactoryT = TypeVar("_FactoryT", bound=Factory)
 
 _TIMM = "timm:"
-_COMMON_OPTIONS = ("identity", "device", "dtype")
+_COMMON_OPTIONS = ("spatial_dims", "identity", "device", "dtype")
 _factories: dict[str, Factory] = dict(BUILT_IN)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A block's factory, and the maps that its blocks take."""
+
+    factory: Factory
+    ranks: frozenset[int]
+    """The values of `spatial_dims` that it can be built for."""
+    spatial: bool
+    """Whether it looks at neighbouring positions, and so needs a real grid and not a bare list of tokens."""
 
 
 def register(name: str) -> Callable[[_FactoryT], _FactoryT]:
     """Decorate a class or function `(channels, **options) -> nn.Module` to make it a named block.
 
-    The module must map N × C × H × W to the same shape. Set `needs_2d = False` on it if it also
-    suits tokens, which it then gets as N × C × L × 1.
+    The module must keep its input's shape. That is N × C × H × W, unless the factory has a
+    `spatial_dims` parameter, which then gets 1, 2 or 3. An attribute such as `ranks = (2, 3)` says
+    exactly which it takes. Set `spatial = False` if it never looks at neighbouring positions.
     """
     if not isinstance(name, str) or not name or ":" in name:
         raise ValueError(f'Give the block a name without a colon, as in @register("mine"); got {name!r}.')
 
     def add(factory: _FactoryT) -> _FactoryT:
+        entry(factory)
         # Running a notebook cell again defines the same block again.
         if name in _factories and _origin(_factories[name]) != _origin(factory):
             raise ValueError(f"{name!r} already names {_origin(_factories[name])}. Choose another name.")
@@ -50,6 +65,7 @@ def create(
     block: BlockSpec,
     channels: int,
     *,
+    spatial_dims: int | None = None,
     identity: bool = False,
     device: Device = None,
     dtype: torch.dtype | None = None,
@@ -57,13 +73,26 @@ def create(
 ) -> nn.Module:
     """Build a block from its name, class or factory. With `identity=True` it starts as a no-op.
 
+    `spatial_dims` is the number of axes after the channels. It defaults to the block's own, 2 in ours.
+
     >>> create("se", 64, R=0.25).mlp.fc1
     Linear(in_features=64, out_features=16, bias=True)
     """
-    factory = resolve(block)
+    found = entry(block)
+    factory = found.factory
     channels = positive_int("channels", channels)
     check_block_options(block, options)
     accepted = _parameters(factory)
+    if spatial_dims is not None and rank(spatial_dims) not in found.ranks:
+        raise ValueError(
+            f"Block {label(block)!r} takes {describe_ranks(found.ranks)} maps, not {spatial_dims}-D ones. "
+            "A block takes other ranks through a `spatial_dims` parameter or a `ranks` attribute."
+        )
+    if "spatial_dims" in accepted:
+        if spatial_dims is not None:
+            options["spatial_dims"] = spatial_dims
+        elif accepted["spatial_dims"].default is inspect.Parameter.empty:
+            options["spatial_dims"] = 2 if 2 in found.ranks else min(found.ranks)
     if flag("identity", identity) and "identity" in accepted:
         options["identity"] = True
     if "device" in accepted and "dtype" in accepted:
@@ -77,6 +106,38 @@ def create(
     if identity and "identity" not in accepted:
         return Blended(channels, module, device=device, dtype=dtype)
     return module
+
+
+def entry(block: BlockSpec) -> Entry:
+    """What a block declares about itself.
+
+    >>> entry("se").spatial, entry("cbam").spatial
+    (False, True)
+    """
+    factory = declaring = resolve(block)
+    bound: dict[str, Any] = {}
+    if isinstance(factory, functools.partial):
+        declaring, bound = factory.func, factory.keywords
+
+    def declared(name: str, default: Any) -> Any:
+        return getattr(factory, name, getattr(declaring, name, default))
+
+    ranks = declared("ranks", RANKS if "spatial_dims" in _parameters(factory) else {2})
+    if "spatial_dims" in bound:
+        ranks = {bound["spatial_dims"]}
+    if not isinstance(ranks, Collection) or not ranks or not RANKS.issuperset(ranks):
+        raise ValueError(f"ranks of block {label(block)!r} must hold some of 1, 2 and 3, as in (2, 3); got {ranks!r}.")
+    return Entry(factory, frozenset(ranks), bool(declared("needs_2d", declared("spatial", True))))
+
+
+def describe_ranks(ranks: Iterable[int]) -> str:
+    """The ranks in words.
+
+    >>> describe_ranks({3, 1, 2})
+    '1-D, 2-D or 3-D'
+    """
+    *others, last = (f"{each}-D" for each in sorted(ranks))
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def resolve(block: BlockSpec) -> Factory:

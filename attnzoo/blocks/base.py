@@ -12,6 +12,9 @@ from attnzoo.blocks.records import differing_options
 
 Device = torch.device | str | int | None
 
+RANKS = frozenset({1, 2, 3})
+"""The numbers of spatial axes that a map can have."""
+
 _IDENTITY_KEY = "identity_start"
 
 
@@ -23,8 +26,8 @@ class Block(nn.Module):
     """
 
     paper: ClassVar[str] = ""
-    needs_2d: ClassVar[bool] = True
-    """False if the block treats positions as a set, and so also suits tokens and 1-D or 3-D maps."""
+    spatial: ClassVar[bool] = True
+    """Whether the block looks at neighbouring positions. If not, it also suits tokens that form no grid."""
 
     def __init__(self, channels: int, identity: bool, device: Device) -> None:
         super().__init__()
@@ -138,6 +141,13 @@ def positive_number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be a positive finite number, got {value!r}.")
     return float(value)
+
+
+def rank(value: Any) -> int:
+    """`value`, if it is a number of spatial axes."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value not in RANKS:
+        raise ValueError(f"spatial_dims must be 1, 2 or 3, got {value!r}.")
+    return int(value)
 
 
 def flag(name: str, value: Any) -> bool:

@@ -17,7 +17,7 @@ class ECA(Block):
     """
 
     paper = "Wang et al. 2020, ECA-Net: Efficient Channel Attention"
-    needs_2d = False
+    spatial = False
 
     def __init__(
         self,

@@ -26,7 +26,7 @@ def list_blocks(
     for name in attnzoo.list_blocks():
         factory, options = registry.resolve(name), registry.options_of(name)
         row = {"name": name, "paper": getattr(factory, "paper", ""), "options": options}
-        row["takes"] = "2-D maps" if getattr(factory, "needs_2d", True) else "any layout"
+        row["takes"] = "2-D maps" if registry.entry(name).spatial else "any layout"
         if layout != "json":
             row["options"] = " ".join(f"{key}={value!r}".replace(" ", "") for key, value in options.items())
         try:

@@ -87,7 +87,7 @@ def _why_none(host: str, block: str, sites: list[Site], unfit: list[Site]) -> st
         return f"exclude= leaves no site in {host}. Exclude less; attnzoo.find_sites(model) lists the sites."
     remedy = "Pass targets= to name other modules."
     if any(str(site.skipped).startswith(NEEDS_2D) for site in unfit):
-        able = [name for name in registry.list_blocks() if not getattr(registry.resolve(name), "needs_2d", True)]
+        able = [name for name in registry.list_blocks() if not registry.entry(name).spatial]
         remedy = f"These blocks would work: {', '.join(able)}."
     return f"No site in {host} can take {block!r}. {_reasons(unfit)} {remedy}"
 

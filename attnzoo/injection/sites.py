@@ -64,7 +64,7 @@ def find_sites(
     >>> find_sites(torchvision.models.resnet18(), "se")[0]
     Site(name='layer1.0', after='layer1.0.bn2', channels=64, layout='NCHW', outer=False, skipped=None)
     """
-    needs_2d = None if block is None else getattr(registry.resolve(block), "needs_2d", True)
+    needs_2d = None if block is None else registry.entry(block).spatial
     model = unwrap(model)
     if where not in get_args(Where):
         raise ValueError(unknown("where", where, get_args(Where)))
