@@ -40,7 +40,7 @@ def register(name: str) -> Callable[[_FactoryT], _FactoryT]:
 
     The module must keep its input's shape. That is N × C × H × W, unless the factory has a
     `spatial_dims` parameter, which then gets 1, 2 or 3. An attribute such as `ranks = (2, 3)` says
-    exactly which it takes. Set `spatial = False` if it never looks at neighbouring positions.
+    exactly which it takes. Set `needs_grid = False` if it never looks at neighbouring positions.
     """
     if not isinstance(name, str) or not name or ":" in name:
         raise ValueError(f'Give the block a name without a colon, as in @register("mine"); got {name!r}.')
@@ -127,7 +127,7 @@ def entry(block: BlockSpec) -> Entry:
         ranks = {bound["spatial_dims"]}
     if not isinstance(ranks, Collection) or not ranks or not RANKS.issuperset(ranks):
         raise ValueError(f"ranks of block {label(block)!r} must hold some of 1, 2 and 3, as in (2, 3); got {ranks!r}.")
-    return Entry(factory, frozenset(ranks), bool(declared("needs_2d", declared("spatial", True))))
+    return Entry(factory, frozenset(ranks), bool(declared("needs_2d", declared("needs_grid", True))))
 
 
 def describe_ranks(ranks: Iterable[int]) -> str:

@@ -26,7 +26,7 @@ class Block(nn.Module):
     """
 
     paper: ClassVar[str] = ""
-    spatial: ClassVar[bool] = True
+    needs_grid: ClassVar[bool] = True
     """Whether the block looks at neighbouring positions. If not, it also suits tokens that form no grid."""
 
     def __init__(self, channels: int, identity: bool, device: Device) -> None:

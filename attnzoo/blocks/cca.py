@@ -13,7 +13,7 @@ class CCA(Block):
     """x · σ(MLP(spatial mean + spatial standard deviation)). `R` sets the MLP's width."""
 
     paper = "Hui et al. 2019, Lightweight Image Super-Resolution with Information Multi-distillation Network"
-    spatial = False
+    needs_grid = False
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ class ECA(Block):
     """
 
     paper = "Wang et al. 2020, ECA-Net: Efficient Channel Attention"
-    spatial = False
+    needs_grid = False
 
     def __init__(
         self,

@@ -13,7 +13,7 @@ class GC(Block):
     """x + MLP(attention-pooled x), with LayerNorm inside the MLP. `R` sets the MLP's width."""
 
     paper = "Cao et al. 2019, GCNet: Non-local Networks Meet Squeeze-Excitation Networks and Beyond"
-    spatial = False
+    needs_grid = False
 
     def __init__(
         self,

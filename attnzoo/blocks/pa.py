@@ -12,7 +12,7 @@ class PA(Block):
     """x · σ(1 × 1 convolution of x)."""
 
     paper = "Zhao et al. 2020, Efficient Image Super-Resolution Using Pixel Attention"
-    spatial = False
+    needs_grid = False
 
     def __init__(
         self, channels: int, *, identity: bool = False, device: Device = None, dtype: torch.dtype | None = None

@@ -12,7 +12,7 @@ class SE(Block):
     """x · σ(MLP(spatial mean)). `R` sets the MLP's width."""
 
     paper = "Hu et al. 2018, Squeeze-and-Excitation Networks"
-    spatial = False
+    needs_grid = False
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ class SimAM(Block, Recorded):
     """x · σ((x − μ)² / (4(s² + `regulariser`)) + ½), with each channel's mean μ and variance s²."""
 
     paper = "Yang et al. 2021, SimAM: A Simple, Parameter-Free Attention Module"
-    spatial = False
+    needs_grid = False
 
     def __init__(
         self,

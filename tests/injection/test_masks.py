@@ -16,7 +16,7 @@ import attnzoo
 from tests.helpers import BLOCKS, EXACT, inject_random, snapshot
 from tests.injection.test_sites import Net
 
-POOLING = [name for name in BLOCKS if not attnzoo.create(name, 8).spatial]
+POOLING = [name for name in BLOCKS if not attnzoo.create(name, 8).needs_grid]
 PAD = torch.tensor([[0, 0, 0, 0, 0, 0], [0, 0, 0, 1, 1, 1], [1, 1, 0, 0, 1, 0], [0, 1, 1, 1, 1, 1]]).bool()
 FUTURE = torch.ones(6, 6).triu(1).bool()
 
