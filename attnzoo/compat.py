@@ -88,24 +88,27 @@ def is_hooked(module: nn.Module) -> bool:
     )
 
 
-def is_patched(layer: nn.Conv2d) -> bool:
-    """Whether a convolution's code was replaced, on the layer or on its class."""
-    own = layer.__dict__
+def is_patched(layer: nn.Module) -> bool:
+    """Whether the code of a Conv1d, Conv2d or Conv3d was replaced, on the layer or on its class."""
+    own, kind = layer.__dict__, type(layer)
+    forward, conv_forward = _STOCK[kind]
     return (
         "forward" in own
         or "_conv_forward" in own
-        or nn.Conv2d.forward is not _STOCK_FORWARD
-        or nn.Conv2d._conv_forward is not _STOCK_CONV_FORWARD
+        or kind.forward is not forward
+        or kind._conv_forward is not conv_forward  # type: ignore[attr-defined]
     )
 
 
-def _stock(name: str) -> object:
-    """Torch's own method of Conv2d, or None if it was replaced before attnzoo was imported."""
-    method = getattr(nn.Conv2d, name, None)
+def _stock(kind: type, name: str) -> object:
+    """Torch's own method of a convolution, or None if it was replaced before attnzoo was imported."""
+    method = getattr(kind, name, None)
     return method if getattr(method, "__globals__", None) is vars(nn.modules.conv) else None
 
 
-_STOCK_FORWARD, _STOCK_CONV_FORWARD = _stock("forward"), _stock("_conv_forward")
+_STOCK: dict[type, tuple[object, object]] = {
+    kind: (_stock(kind, "forward"), _stock(kind, "_conv_forward")) for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+}
 
 
 def forward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
