@@ -10,8 +10,8 @@ from torch import Tensor
 
 from attnzoo import storage
 from attnzoo.messages import first_few
+from attnzoo.processes import Processes
 from attnzoo.sr.pairs import Pair, as_rgb
-from attnzoo.sr.processes import Processes
 from attnzoo.sr.recipes import Recipe
 
 

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from attnzoo import storage
 from attnzoo.messages import import_extra
+from attnzoo.processes import Processes
 from attnzoo.progress import progress_bar
 from attnzoo.sr import checkpoints, version_1
 from attnzoo.sr.data import Batches
 from attnzoo.sr.evaluation import means, score_pair
-from attnzoo.sr.processes import Processes
 from attnzoo.sr.recipes import Recipe
 from attnzoo.sr.run_folder import RunFolder
 from attnzoo.sr.splits import Split

@@ -15,9 +15,9 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from attnzoo import sr, storage
+from attnzoo.processes import Processes
 from attnzoo.sr.data import Batches
 from attnzoo.sr.pairs import find_pairs
-from attnzoo.sr.processes import Processes
 from attnzoo.sr.run_folder import RunFolder
 from attnzoo.sr.seeds import verdicts
 
@@ -179,7 +179,7 @@ def test_the_chosen_gpu_is_used(photographs, tmp_path, monkeypatch):
         seen.append(device)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("attnzoo.sr.processes.as_device", torch.device)
+    monkeypatch.setattr("attnzoo.processes.as_device", torch.device)
     monkeypatch.setattr(torch.accelerator, "device_index", lambda index: seen.append(index) or contextlib.nullcontext())
     monkeypatch.setattr(sr.Network, "to", move)
     with pytest.raises(KeyboardInterrupt):

@@ -1,6 +1,9 @@
-"""The processes of one training run, and each one's device."""
+"""The processes of one training run or comparison, and each one's device."""
 
 import contextlib
+import contextvars
+import datetime
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -10,7 +13,6 @@ import torch.distributed as distributed
 from torch import Tensor, nn
 
 from attnzoo.devices import as_device
-from attnzoo.messages import import_extra
 from attnzoo.progress import track
 
 _T = TypeVar("_T")
@@ -18,6 +20,9 @@ _R = TypeVar("_R")
 
 # How many items a thread takes between two meetings of the processes.
 _ROUND = 8
+_LONGEST_WAIT = datetime.timedelta(days=30)
+
+_alone = contextvars.ContextVar("alone", default=False)
 
 
 class Processes:
@@ -25,8 +30,10 @@ class Processes:
 
     def __init__(self, device: str | None) -> None:
         self.device, self.rank, self.count = as_device(device), 0, 1
-        accelerate = import_extra("accelerate", "sr")
-        if distributed.is_initialized() or accelerate.utils.get_cpu_distributed_information().world_size > 1:
+        import accelerate  # which takes a second
+
+        launched = distributed.is_initialized() or accelerate.utils.get_cpu_distributed_information().world_size > 1
+        if launched and not _alone.get():
             if self.device.type != "cpu" and self.device.index is not None:
                 raise ValueError(
                     f"Each process takes its own GPU, so they cannot all use {self.device}. "
@@ -36,6 +43,25 @@ class Processes:
             self.rank, self.count = state.process_index, state.num_processes
             self.device = self.device if self.device.type == "cpu" else state.device
         self.is_main = self.rank == 0
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[None]:
+        """Each process does work of its own. A training run that starts inside does not look for the others."""
+        token = _alone.set(True)
+        try:
+            with self.on_device():
+                yield
+        finally:
+            _alone.reset(token)
+
+    def meet(self, work: Callable[[], _R]) -> list[_R]:
+        """Run `work` in every process, however long it takes, and give each all the results, or the first error."""
+        group = _patient_group(distributed.group.WORLD) if self.count > 1 else None
+        return self._gather(work, group)
+
+    def from_main(self, work: Callable[[], _R]) -> _R:
+        """Like `meet`, for work that only the main process does."""
+        return self.meet(lambda: [work()] if self.is_main else [])[0][0]
 
     def on_device(self) -> contextlib.AbstractContextManager[Any]:
         """Make the device the current one, so that pinned memory and kernels leave GPU 0 alone."""
@@ -73,21 +99,28 @@ class Processes:
         with ThreadPoolExecutor(threads) as pool:
             for start in track(range(0, len(items), size), label, bool(label) and self.is_main):
                 batch = items[start : start + size]
-                shares = self._gather((pool.map if threads > 1 else map)(work, batch[self.rank :: self.count]))
+                mine = (pool.map if threads > 1 else map)(work, batch[self.rank :: self.count])
+                shares: list[list[_R]] = self._gather(functools.partial(list, mine))
                 results += (shares[place % self.count][place // self.count] for place in range(len(batch)))
         return results
 
-    def _gather(self, results: Iterator[_R]) -> list[list[_R]]:
+    def _gather(self, work: Callable[[], _R], group: distributed.ProcessGroup | None = None) -> list[_R]:
         if self.count == 1:
-            return [list(results)]
-        mine: list[_R] | Exception
+            return [work()]
+        mine: _R | Exception
         try:
-            mine = list(results)
+            mine = work()
         except Exception as error:  # the others must not be left waiting
             mine = error
         shares: list[Any] = [None] * self.count
-        distributed.all_gather_object(shares, mine)
+        distributed.all_gather_object(shares, mine, group)
         for share in shares:
             if isinstance(share, Exception):
                 raise share
         return shares
+
+
+@functools.cache
+def _patient_group(world: distributed.ProcessGroup | None) -> distributed.ProcessGroup:
+    """The processes of `world` again, without its limit of a few minutes on a wait."""
+    return distributed.new_group(backend="gloo", timeout=_LONGEST_WAIT)
