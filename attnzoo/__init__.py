@@ -10,7 +10,8 @@ _EXPORTS = {
     "blocks": "BAM CA CBAM CSAM RCAM REMA RSAM SE Block Ghost BottleneckAM ECA SimAM PA ESA CCA Triplet EMA GC LKA",
     "ops.selection": "backend",
     "registry": "create list_blocks register",
-    "injection.inject": "SkippedSitesWarning inject",
+    "injection.inject": "SkippedSitesWarning",
+    "injecting": "inject",
     "injection.sites": "Site find_sites",
     "injection.lifecycle": "disabled eject freeze_host injected unfreeze_host",
     "injection.persistence": "load save",
@@ -27,9 +28,9 @@ __all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
     from attnzoo.blocks import *  # noqa: F403
+    from attnzoo.injecting import inject as inject
     from attnzoo.injection.ghostify import ghostify as ghostify
     from attnzoo.injection.inject import SkippedSitesWarning as SkippedSitesWarning
-    from attnzoo.injection.inject import inject as inject
     from attnzoo.injection.lifecycle import disabled as disabled
     from attnzoo.injection.lifecycle import eject as eject
     from attnzoo.injection.lifecycle import freeze_host as freeze_host

@@ -1,6 +1,7 @@
 """Options and parsing that several commands share."""
 
 import ast
+import contextlib
 import importlib
 import re
 import sys
@@ -13,6 +14,19 @@ import typer
 
 from attnzoo.messages import unknown
 from attnzoo.tables import Format, printable
+
+
+def parse_budget(text: str) -> dict[str, float]:
+    """'macs=0.25', 'params=5%' or both, with a comma between."""
+    pairs = [part.partition("=") for part in split_commas(text)]
+    with contextlib.suppress(ValueError, typer.BadParameter):
+        budget = {
+            cost.strip().lower(): float(share[:-1]) / 100 if share.endswith("%") else parse_ratio(share)
+            for cost, _, share in pairs
+        }
+        if budget and len(budget) == len(pairs):
+            return budget
+    raise typer.BadParameter(f"A budget is like macs=0.25, params=5% or macs=0.25,params=0.05; got {text!r}.")
 
 
 def parse_ratio(text: str) -> float:
@@ -39,6 +53,14 @@ Inject = Annotated[str | None, typer.Option("--inject", metavar="BLOCK", help="I
 Ratio = Annotated[
     float | None,
     typer.Option("-R", parser=parse_ratio, metavar="R", help="The block's elastic ratio, such as 1.2 or 1/16."),
+]
+Budget = Annotated[
+    Any,
+    typer.Option(
+        parser=parse_budget,
+        metavar="macs=SHARE,params=SHARE",
+        help="In place of -R: the largest R that adds at most this share of the model's cost.",
+    ),
 ]
 BlockOptions = Annotated[
     list[str] | None,

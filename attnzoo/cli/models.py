@@ -12,11 +12,12 @@ from torch import nn
 
 import attnzoo
 from attnzoo import sr
-from attnzoo.cli.common import import_user_module, parse_options, parse_shapes
+from attnzoo.cli.common import import_user_module, note, parse_options, parse_shapes
 from attnzoo.devices import as_device
 from attnzoo.injection.persistence import lacks_host
 from attnzoo.integrations import spandrel
 from attnzoo.messages import suggest
+from attnzoo.profiling.budget import fit_budget
 from attnzoo.sr import checkpoints
 from attnzoo.sr.upscalers import as_upscaler
 from attnzoo.tracing.shadow import weightless_copy
@@ -76,10 +77,22 @@ def site_choice(targets: list[str] | None, exclude: list[str] | None, where: str
     return {"targets": targets or None, "exclude": exclude or None, "where": where, "example_input": example}
 
 
-def maybe_inject(model: nn.Module, block: str | None, choice: dict[str, Any], options: dict[str, Any]) -> None:
-    """Inject if a block is named. Otherwise no option that belongs to one may be set."""
-    if keywords := injection(block, choice, options):
-        attnzoo.inject(model, str(block), **keywords)
+def maybe_inject(
+    model: nn.Module, block: str | None, choice: dict[str, Any], options: dict[str, Any]
+) -> dict[str, Any]:
+    """Inject if a block is named, and return its options with the R that a budget picked.
+
+    Without a block, no option that belongs to one may be set.
+    """
+    if not injection(block, choice, options):
+        return options
+    if "budget" in options:
+        options = dict(options)
+        options |= fit_budget(model, str(block), options.pop("budget"), **choice, **options)
+        if "R" in options:
+            note(f"The budget allows R={options['R']:g}.")
+    attnzoo.inject(model, str(block), **choice, **options)
+    return options
 
 
 def injection(block: str | None, choice: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
@@ -87,7 +100,9 @@ def injection(block: str | None, choice: dict[str, Any], options: dict[str, Any]
     if block is not None:
         return choice | options
     if options or choice["targets"] or choice["exclude"] or choice["where"] != "branch":
-        raise ValueError("-R, --option, --target, --exclude and --where describe an injection. Add --inject BLOCK.")
+        raise ValueError(
+            "-R, --budget, --option, --target, --exclude and --where describe an injection. Add --inject BLOCK."
+        )
     return {}
 
 

@@ -21,6 +21,7 @@ def profile(
     model: common.Model,
     block: common.Inject = None,
     R: common.Ratio = None,
+    budget: common.Budget = None,
     options: common.BlockOptions = None,
     targets: common.Targets = None,
     exclude: common.Exclude = None,
@@ -44,11 +45,11 @@ def profile(
     from attnzoo.cli.models import maybe_inject, open_model, site_choice
 
     layout = common.output_format(format, as_json)
-    choice, block_options = site_choice(targets, exclude, where, shapes), parse_options(options, R=R)
+    choice, block_options = site_choice(targets, exclude, where, shapes), parse_options(options, R=R, budget=budget)
     size = None if output_size is None else parse_shape(output_size, "--output-size")
     network = open_model(model, model_options, load=load, weightless=True)
     baseline = result = attnzoo.profile(network, *parse_shapes(shapes), output_size=size)
-    maybe_inject(network, block, choice, block_options)
+    block_options = maybe_inject(network, block, choice, block_options)
     if block is not None:
         result = attnzoo.profile(network, *parse_shapes(shapes), output_size=size)
     if result.uncounted:

@@ -27,6 +27,7 @@ def train(
     attention: Annotated[str | None, typer.Option(metavar="BLOCK|none", help="Default: the network's own.")] = None,
     block: common.Inject = None,
     R: common.Ratio = None,
+    budget: common.Budget = None,
     options: common.BlockOptions = None,
     targets: common.Targets = None,
     exclude: common.Exclude = None,
@@ -59,7 +60,7 @@ def train(
     from attnzoo.cli.models import injection, is_factory, open_model, site_choice
 
     # R belongs to the injected block if there is one, and otherwise to the network's own.
-    block_options = parse_options(options, R=R if block else None)
+    block_options = parse_options(options, R=R if block else None, budget=budget)
     own = {"scale": scale, "attention": attention, "R": None if block else R, "small": small or None}
     changes = parse_options(settings, steps=steps, batch_size=batch_size, lr=lr, seed=seed)
     network: str | torch.nn.Module = name

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from attnzoo import storage
-from attnzoo.injection.inject import inject as inject_block
+from attnzoo.injecting import inject as inject_block
 from attnzoo.messages import import_extra, unknown
+from attnzoo.processes import Processes
 from attnzoo.registry import BlockSpec
 from attnzoo.sr import checkpoints, version_1
 from attnzoo.sr.models import create_model, default_recipe, list_models
-from attnzoo.sr.processes import Processes
 from attnzoo.sr.recipes import RECIPES, Recipe
 from attnzoo.sr.run import RULES, Run, TrainingResult
 from attnzoo.sr.run_folder import RunFolder

@@ -1,0 +1,103 @@
+"""The largest elastic ratio whose cost fits a share of the host's."""
+
+import bisect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from attnzoo import registry
+from attnzoo.blocks.base import positive_number
+from attnzoo.injection.inject import SkippedSitesWarning, inject
+from attnzoo.messages import unknown
+from attnzoo.profiling.cost import Profile
+from attnzoo.profiling.count import profile
+from attnzoo.registry import BlockSpec
+from attnzoo.tables import count
+from attnzoo.tracing.shadow import unwrap, weightless_copy
+
+Budget = Mapping[str, float]
+Blocks = BlockSpec | Sequence[BlockSpec]
+
+_COSTS = {"macs": "MACs", "params": "parameters"}
+# Every number of three figures from 0.0001 to 999.
+_RATIOS = [float(f"{figures}e{power}") for power in range(-6, 1) for figures in range(100, 1000)]
+# A channel gate takes hardly any MACs, so a limit on those alone would let it outgrow its host many times over.
+_WIDEST_BY_MACS = 4.0
+
+
+def check_budget(budget: Budget, options: Mapping[str, Any]) -> None:
+    """Raise unless `budget` maps costs to shares, and is free to choose R."""
+    if not isinstance(budget, Mapping) or not budget:
+        raise TypeError(f'budget takes shares of the host\'s cost, such as {{"macs": 0.25}}; got {budget!r}.')
+    for cost, share in budget.items():
+        if cost not in _COSTS:
+            raise ValueError(unknown("cost", cost, _COSTS))
+        positive_number(f"The budget's share of {cost}", share)
+    if "R" in options:
+        raise ValueError("A budget chooses R. Give one of them.")
+
+
+def each_block(blocks: Blocks) -> list[BlockSpec]:
+    return list(blocks) if isinstance(blocks, Sequence) and not isinstance(blocks, str) else [blocks]
+
+
+def label(blocks: Blocks) -> str:
+    return "+".join(map(registry.label, each_block(blocks)))
+
+
+def is_elastic(blocks: Blocks) -> bool:
+    return any("R" in registry.options_of(block) for block in each_block(blocks))
+
+
+def fits(cost: Profile, host: Profile, budget: Budget) -> bool:
+    return all(_added(cost, host, name) <= share * getattr(host, name) for name, share in budget.items())
+
+
+def count_on(model: nn.Module, example_input: Any) -> Profile:
+    """`profile`, for an input in the form that `inject` takes."""
+    return profile(model) if example_input is None else profile(model, example_input)
+
+
+def fit_budget(model: nn.Module, blocks: Blocks, budget: Budget, **keywords: Any) -> dict[str, float]:
+    """`widest` for an injection with these `keywords`. It is tried on weightless copies."""
+    check_budget(budget, keywords)
+    host, example_input = unwrap(model), keywords.get("example_input")
+
+    def cost_with(**ratio: Any) -> Profile:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", SkippedSitesWarning)  # the real injection gives it
+            twin = inject(weightless_copy(host), blocks, **keywords, **ratio)  # type: ignore[arg-type]
+        return count_on(twin, example_input)
+
+    return widest(blocks, cost_with, count_on(weightless_copy(host), example_input), budget)
+
+
+def widest(blocks: Blocks, cost_with: Callable[..., Profile], host: Profile, budget: Budget) -> dict[str, float]:
+    """The option `R` with the largest value that fits, or no option for blocks that have no R and fit.
+
+    `cost_with(**option)` counts the whole model. If nothing fits, the error gives the smallest cost.
+    """
+    elastic = is_elastic(blocks)
+    least = cost_with(R=_RATIOS[0]) if elastic else cost_with()
+    if not fits(least, host, budget):
+        over = [
+            f"{count(_added(least, host, name))} {_COSTS[name]}, which is "
+            f"{_added(least, host, name) / max(getattr(host, name), 1):.3g} of the host's, and the budget is {share:g}"
+            for name, share in budget.items()
+            if not fits(least, host, {name: share})
+        ]
+        raise ValueError(
+            f"{label(blocks)!r} does not fit the budget. The smallest possible cost is {'; and '.join(over)}. "
+            "Raise the budget, or choose fewer sites or another block."
+        )
+    if not elastic:
+        return {}
+    ratios = [R for R in _RATIOS if "params" in budget or R <= _WIDEST_BY_MACS]
+    too_wide = bisect.bisect_left(ratios, True, lo=1, key=lambda R: not fits(cost_with(R=R), host, budget))
+    return {"R": ratios[too_wide - 1]}
+
+
+def _added(cost: Profile, host: Profile, name: str) -> int:
+    return getattr(cost, name) - getattr(host, name)
