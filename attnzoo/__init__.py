@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from attnzoo.integrations.patching import follow_imports as _follow_imports
+
 __version__ = "0.1.0"
 
 # Names load on first use, so that the command line answers without waiting for torch.
@@ -62,3 +64,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__", "sr"]
+
+
+_follow_imports()

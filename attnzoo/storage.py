@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -89,10 +89,10 @@ def read(path: StrPath, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return description, read_tensors(path)
 
 
-def read_tensors(path: StrPath) -> dict[str, Tensor]:
+def read_tensors(path: StrPath, wanted: Callable[[str], bool] | None = None) -> dict[str, Tensor]:
     """The tensors of any safetensors file. They are copies, since Windows cannot replace a file that is mapped."""
     with _opened(path) as file:
-        return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        return {name: file.get_tensor(name).clone() for name in filter(wanted, file.keys())}
 
 
 def is_ours(path: StrPath) -> bool:

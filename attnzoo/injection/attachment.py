@@ -5,7 +5,6 @@ pickles carry it along. A stateless forward hook calls it, unless a guard's `for
 """
 
 import dataclasses
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,8 +19,6 @@ from attnzoo.injection.layouts import run_block
 from attnzoo.injection.places import Place  # pickles from 0.1 look for it here
 
 CHILD = "attnzoo"
-
-_WALKS = ("named_modules", "modules", "<listcomp>", "<genexpr>")
 
 
 class Attachment(Recorded):
@@ -84,20 +81,6 @@ class Attachment(Recorded):
 
     def conflict(self, saved: dict[str, Any]) -> str | None:
         return recipes.conflict(saved, self.record(), self.place.path)
-
-    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
-        walk = super().named_modules(*args, **kwargs)
-        if "peft" not in sys.modules or torch.compiler.is_compiling():
-            return walk
-        # peft has no hook, and tells a model nothing until it has wrapped and frozen whatever it found there.
-        caller = sys._getframe(1)
-        while caller.f_code.co_name in _WALKS and caller.f_back:
-            caller = caller.f_back
-        if not caller.f_globals.get("__name__", "").startswith("peft."):
-            return walk
-        from attnzoo.integrations import peft
-
-        return peft.adopt(self, walk, caller.f_code.co_name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

@@ -13,6 +13,7 @@ from torch import Tensor
 from attnzoo import storage
 from attnzoo.blocks.records import RECORD
 from attnzoo.injection.attachment import CHILD
+from attnzoo.injection.backbone import is_attention
 from attnzoo.messages import first_few
 
 RECIPE = f"{CHILD}.{RECORD}"
@@ -63,6 +64,13 @@ def read(file: Path) -> dict[str, Tensor]:
     return state_dict_in({key: value for shard in files for key, value in _content(shard).items()}, str(file))
 
 
+def attention_in(file: Path) -> dict[str, Tensor]:
+    """Only the blocks' tensors of one file or shard."""
+    if is_safetensors(file):
+        return storage.read_tensors(file, is_attention)
+    return {key: value for key, value in _content(file).items() if is_attention(key)}
+
+
 def state_dict_in(content: object, source: str) -> dict[str, Tensor]:
     """The mapping in a checkpoint that has attention."""
     found = dict(_with_attention(content, ""))
@@ -89,7 +97,7 @@ def _with_attention(content: object, name: str) -> Iterator[tuple[str, dict[str,
     if not isinstance(content, Mapping):
         return
     tensors = {key: value for key, value in content.items() if isinstance(key, str) and isinstance(value, Tensor)}
-    if any(CHILD in key.split(".") for key in tensors):
+    if any(map(is_attention, tensors)):
         yield name, tensors
         return
     for key, value in content.items():

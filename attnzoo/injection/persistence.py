@@ -1,8 +1,10 @@
 """Save an injected model, and rebuild it on a fresh host."""
 
+import contextlib
+import dataclasses
 import os
 import sys
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,13 +16,15 @@ from attnzoo.injection.attachment import CHILD, Attachment, Place, attachments
 from attnzoo.injection.checkpoints import RECIPE
 from attnzoo.injection.inject import ModelT
 from attnzoo.injection.install import Request, build, install, refuse_distributed, refuse_offloaded
-from attnzoo.injection.lifecycle import require_attachments
+from attnzoo.injection.lifecycle import eject, require_attachments
 from attnzoo.injection.selection import lineage
 from attnzoo.messages import first_few
 from attnzoo.registry import BlockSpec
 from attnzoo.tracing.shadow import unwrap
 
 State = dict[str, Tensor]
+
+_RESTORED = "restored"
 
 
 def save(model: nn.Module, path: storage.StrPath, *, attention_only: bool = False) -> None:
@@ -43,10 +47,52 @@ def load(model: ModelT, path: storage.StrPath | Mapping[str, Any], *, block: Blo
     or a state dict, saved or in memory. No code from a file runs, and on any error the model is
     untouched. `block` supplies a class or factory that was injected without a registered name.
     """
-    host = _fresh(model)
+    with _without_restored(model):
+        _load(_fresh(model), path, block)
+    return model
+
+
+def restore(host: nn.Module, saved: State, source: str) -> list[Attachment]:
+    """Add the blocks in `saved` to a host whose weights another library loads. Only sites that lack one get one."""
+    modules = dict(host.named_modules(remove_duplicate=False))
+    free = {f"{path}.{RECIPE}".lstrip(".") for path, module in modules.items() if CHILD not in module._modules}
+    records = {key: value for key, value in _with_host_names(host, saved, free).items() if key in free}
+    if not records:
+        return []
+    built = _build_recorded(host, records, source, None)
+    if any(weight.is_meta for attachment in built for weight in attachment.parameters()):
+        raise RuntimeError(f"{source} has attention at layers that are offloaded or missing. Load the model whole.")
+    prefixes = _prefixes(host, built)
+    names = {at + key for at, attachment in prefixes.items() for key in attachment.state_dict()}
+    tensors = _with_host_names(host, saved, names)
+    _fill(host, built, {key: value for key, value in tensors.items() if key.startswith(tuple(prefixes))}, source)
+    install(host, built)
+    for attachment in built:
+        attachment.__dict__[_RESTORED] = True
+    return built
+
+
+@contextlib.contextmanager
+def _without_restored(model: nn.Module) -> Iterator[None]:
+    """A model straight from `from_pretrained` counts as a fresh host, even if that brought blocks."""
+    found = {path: attachment for path, _, attachment in attachments(unwrap(model))}
+    if not found or not all(_RESTORED in vars(attachment) for attachment in found.values()):
+        yield
+        return
+    eject(model)
+    try:
+        yield
+    except BaseException:
+        for path, attachment in found.items():
+            attachment.place = dataclasses.replace(attachment.place, path=path)
+        install(unwrap(model), list(found.values()))
+        raise
+
+
+def _load(host: nn.Module, path: storage.StrPath | Mapping[str, Any], block: BlockSpec | None) -> None:
     if isinstance(path, Mapping):
         _load_state(host, checkpoints.state_dict_in(path, "The checkpoint"), "The checkpoint", block)
-        return model
+        return
     file = checkpoints.weights_file(path)
     if checkpoints.is_safetensors(file) and storage.is_ours(file):
         unpack(host, *storage.read(file, "injection"), file, block)
@@ -54,7 +100,6 @@ def load(model: ModelT, path: storage.StrPath | Mapping[str, Any], *, block: Blo
         _load_adapter(host, checkpoints.read(file), os.fspath(path), block)
     else:
         _load_state(host, checkpoints.read(file), os.fspath(path), block)
-    return model
 
 
 def lacks_host(path: storage.StrPath) -> bool:

@@ -1,30 +1,26 @@
 """Make injected blocks part of a peft adapter: trained with it, saved with it and switched off with it."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import peft
 import torch
-from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
-from peft.utils import AuxiliaryTrainingWrapper
+from peft import PeftModel, peft_model
+from peft.config import PeftConfigMixin
+from peft.tuners import tuners_utils
+from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper, other
 from torch import Tensor, nn
 
 from attnzoo import storage
-from attnzoo.injection.attachment import Attachment
+from attnzoo.injection import persistence
+from attnzoo.injection.attachment import Attachment, attachment_of, attachments
+from attnzoo.injection.backbone import is_attention
+from attnzoo.integrations import notice
+from attnzoo.integrations.patching import Original, around
 
-PREFIX = "base_model.model."
+_TASK = "attnzoo_task_type"
 
-# The first would wrap a copy for `modules_to_save`. The second reports on what belongs to single adapters.
-_UNSEEN_BY = ("_set_trainable", "get_layer_status")
-
-
-def adopt(
-    attachment: Attachment, walk: Iterator[tuple[str, nn.Module]], caller: str
-) -> Iterator[tuple[str, nn.Module]]:
-    """What peft sees of an attachment: one module that it must keep, and no layer that `target_modules` could match."""
-    attachment.__class__ = AdaptedAttachment
-    attachment.__dict__.pop("lacks_adapter", None)
-    return itertools.islice(walk, 0 if caller in _UNSEEN_BY else 1)
+State = dict[str, Tensor]
 
 
 def base_model(model: nn.Module) -> nn.Module:
@@ -32,22 +28,51 @@ def base_model(model: nn.Module) -> nn.Module:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
-def with_host_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def with_host_names(tensors: State) -> State:
     """An adapter's tensors, without the further copies of a block that lies inside one of `modules_to_save`."""
-    copies = {"original_module", "modules_to_save"}
-    return {key.removeprefix(PREFIX): value for key, value in tensors.items() if copies.isdisjoint(key.split("."))}
+    return {_host_name(key): value for key, value in tensors.items() if not _is_copy(key)}
 
 
-def load_adapter(model: Any, tensors: dict[str, Tensor], source: str) -> None:
+def load_adapter(model: Any, tensors: State, source: str) -> None:
     """Load an adapter's own weights into the model's active adapter."""
     names = model.active_adapters  # a method in transformers' own models
     name = (names() if callable(names) else names)[0]
-    own = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
-    saved, needed = (storage.shapes({k.removeprefix(PREFIX): v for k, v in side.items()}) for side in (tensors, own))
-    host = {key.removeprefix(PREFIX) for key in model.state_dict()} - needed.keys()  # embeddings may be saved too
+    own = peft.get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
+    saved, needed = (storage.shapes(with_host_names(side)) for side in (tensors, own))
+    host = set(map(_host_name, model.state_dict())) - needed.keys()  # embeddings may be saved too
     if problem := storage.mismatch({key: shape for key, shape in saved.items() if key not in host}, needed):
         raise ValueError(f"{source} holds another adapter: {problem}. Build the model with PeftModel.from_pretrained.")
-    set_peft_model_state_dict(model, tensors, adapter_name=name)
+    peft.set_peft_model_state_dict(model, tensors, adapter_name=name)
+
+
+def restore(model: nn.Module, saved: State, source: str) -> list[Attachment]:
+    """Add the blocks of an adapter that is being loaded, at the sites that lack them."""
+    host, tensors = base_model(model), with_host_names(saved)
+    for path, module in host.named_modules():
+        if isinstance(module, ModulesToSaveWrapper) and not attachment_of(module):
+            inside = [key for key in tensors if key.startswith(f"{path}.")]
+            newest = f"{path}.modules_to_save.{list(module.modules_to_save)[-1]}"
+            tensors |= {newest + key.removeprefix(path): tensors.pop(key) for key in inside}
+    configs = list(model.peft_config.values())  # type: ignore[operator]
+    if len(configs) > 1 and not any(attachments(host)):
+        raise RuntimeError(_own_model(f"{source} has attention, and this model's other adapters have none"))
+    restored = persistence.restore(host, tensors, source)
+    for attachment in restored:
+        attachment.requires_grad_(not configs[-1].inference_mode)
+    return restored
+
+
+def _host_name(key: str) -> str:
+    """Prompt learning has one wrapper less."""
+    return key.removeprefix("base_model.model." if key.startswith("base_model.model.") else "base_model.")
+
+
+def _is_copy(key: str) -> bool:
+    return not {"original_module", "modules_to_save"}.isdisjoint(key.split("."))
+
+
+def _own_model(problem: str) -> str:
+    return f"{problem}. All adapters share a model's attnzoo blocks, so load each adapter into a model of its own."
 
 
 class AdaptedAttachment(Attachment, AuxiliaryTrainingWrapper):
@@ -88,18 +113,19 @@ class AdaptedAttachment(Attachment, AuxiliaryTrainingWrapper):
 
     def adapter_state_dict_load_map(self, adapter_name: str) -> dict[str, str]:
         self._loading = adapter_name
+        self.__dict__.pop("lacks_adapter", None)
         return {}
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         adapter, self._loading = self._loading, None
-        pairs = [(state_dict[prefix + key], own) for key, own in self.named_parameters() if prefix + key in state_dict]
-        if adapter and pairs:
-            if self._loaded_from not in (None, adapter) and not all(torch.equal(a.to(b), b) for a, b in pairs):
-                raise RuntimeError(
-                    f"The adapters {self._loaded_from!r} and {adapter!r} were saved with different attention, and a "
-                    "model has one attnzoo block a site. Load each adapter into a model of its own."
-                )
-            self._loaded_from = self._loaded_from or adapter
+        own = dict(self.named_parameters(prefix.removesuffix(".")))
+        saved = {key: value for key, value in state_dict.items() if key.startswith(prefix)}
+        if adapter and self._loaded_from not in (None, adapter):
+            if not saved or not all(torch.equal(saved[key].to(own[key]), own[key]) for key in own.keys() & saved):
+                pair = f"{self._loaded_from!r} and {adapter!r}"
+                raise RuntimeError(_own_model(f"The adapters {pair} were saved with different attention"))
+        elif adapter and saved:
+            self._loaded_from = adapter
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def unload_and_optionally_merge_module(self, *args: Any, **kwargs: Any) -> nn.Module:
@@ -107,3 +133,54 @@ class AdaptedAttachment(Attachment, AuxiliaryTrainingWrapper):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return object.__new__, (Attachment,), self.__getstate__()  # so that a merged model opens without peft
+
+
+def _named_modules(attachment: Attachment, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+    # peft finds its modules by walking a model, which may have been injected, copied or unpickled at any time.
+    if not torch.compiler.is_compiling() and type(attachment) is Attachment:
+        attachment.__class__ = AdaptedAttachment
+    return nn.Module.named_modules(attachment, *args, **kwargs)
+
+
+Attachment.named_modules = _named_modules  # type: ignore[method-assign, assignment]
+
+
+@around(tuners_utils, "check_target_module_exists")
+def _is_target(original: Original, config: PeftConfigMixin, key: str) -> Any:
+    return not is_attention(key) and original(config, key)
+
+
+@around(other, "_is_valid_match")
+def _is_module_to_save(original: Original, key: str, target_key: str) -> bool:
+    return not is_attention(key) and original(key, target_key)
+
+
+@around(peft_model, "get_layer_status")
+def _layer_status(original: Original, model: nn.Module) -> list[peft_model.TunerLayerStatus]:
+    """It reports on what belongs to single adapters."""
+    return [status for status in original(model) if not is_attention(status.name)]
+
+
+@around(peft_model, "set_peft_model_state_dict")
+def _set_state(original: Original, model: nn.Module, state: State, *args: Any, **kwargs: Any) -> Any:
+    if any(map(is_attention, state)):
+        restore(model, state, "The adapter")
+        present = model.state_dict()
+        state = {key: value for key, value in state.items() if key in present or not _is_copy(key)}
+    return original(model, state, *args, **kwargs)
+
+
+@around(PeftConfigMixin, "from_json_file")
+def _pass_notice(original: Original, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    fields = original(*args, **kwargs)
+    if _TASK in fields:
+        fields["task_type"] = fields.pop(_TASK)
+    return fields
+
+
+@around(PeftConfigMixin, "to_dict")
+def _write_notice(original: Original, config: PeftConfigMixin) -> dict[str, Any]:
+    return original(config) | ({"task_type": notice.NOTICE, _TASK: config.task_type} if notice.is_due.get() else {})
+
+
+around(PeftModel, "save_pretrained")(notice.save_pretrained)

@@ -9,8 +9,7 @@ import contextlib
 import contextvars
 import copy
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,6 +22,7 @@ from attnzoo.blocks import BUILT_IN
 from attnzoo.injection.attachment import attachments
 from attnzoo.injection.guard import FROZEN
 from attnzoo.injection.install import check_shape, install
+from attnzoo.integrations.patching import Original, around
 
 _PREFIX = "attnzoo."
 
@@ -54,21 +54,11 @@ class YamlBlock(nn.Module):
         return self.block(x)
 
 
-def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace a function of Ultralytics with the decorated one, which gets the original first."""
-
-    def replace(wrapper: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-        setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
-
-    return replace
-
-
 tasks.YamlBlock = YamlBlock
 
 
-@_around(tasks, "parse_model")
-def _parse_model(original: Callable[..., Any], d: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+@around(tasks, "parse_model")
+def _parse_model(original: Original, d: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
     return original({**d, **{part: list(map(_row, d[part])) for part in ("backbone", "head")}}, *args, **kwargs)
 
 
@@ -85,8 +75,8 @@ def _row(row: list[Any]) -> list[Any]:
     return [source, repeats, "YamlBlock", ["ch", "f", {"block": block, "options": options[0] if options else {}}]]
 
 
-@_around(Model, "train")
-def _train(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+@around(Model, "train")
+def _train(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     start = self.model if _has_attention(self.model) else None
     if start is not None and FROZEN in vars(start):
         raise RuntimeError(
@@ -99,15 +89,15 @@ def _train(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -
         return original(self, *args, **kwargs)
 
 
-@_around(BaseTrainer, "train")
-def _start_training(original: Callable[..., Any], self: Any) -> Any:
+@around(BaseTrainer, "train")
+def _start_training(original: Original, self: Any) -> Any:
     if (run := _run.get()) and isinstance(self.model, nn.Module):  # before the model goes to each GPU's process
         _complete(self.model, run, self.args.pretrained is False)
     return original(self)
 
 
-@_around(BaseTrainer, "setup_model")
-def _setup_model(original: Callable[..., Any], self: Any) -> Any:
+@around(BaseTrainer, "setup_model")
+def _setup_model(original: Original, self: Any) -> Any:
     with _running(_Run()) as run:
         checkpoint = original(self)
     if checkpoint and run.loaded is None:
@@ -116,8 +106,8 @@ def _setup_model(original: Callable[..., Any], self: Any) -> Any:
     return checkpoint
 
 
-@_around(tasks.BaseModel, "load")
-def _load(original: Callable[..., Any], self: nn.Module, weights: Any, *args: Any, **kwargs: Any) -> Any:
+@around(tasks.BaseModel, "load")
+def _load(original: Original, self: nn.Module, weights: Any, *args: Any, **kwargs: Any) -> Any:
     source = (weights.get("ema") or weights["model"]) if isinstance(weights, dict) else weights
     if run := _run.get():
         run.loaded = source  # a trainer of the user's may yet inject its own
@@ -126,8 +116,8 @@ def _load(original: Callable[..., Any], self: nn.Module, weights: Any, *args: An
     return original(self, weights, *args, **kwargs)
 
 
-@_around(Model, "predict")
-def _predict(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+@around(Model, "predict")
+def _predict(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     blocks = [(id(found), found.enabled) for _, _, found in attachments(self)]
     if blocks != vars(self).get("_attnzoo_predicted", []):  # the predictor keeps a copy of the model
         self.predictor, self._attnzoo_predicted = None, blocks

@@ -56,16 +56,30 @@ def with_lora(order, **options):
     return inject_random(peft.get_peft_model(pretrained(vit), config).eval(), "gc", example_input=X)
 
 
-def train(model, folder):
-    settings = transformers.TrainingArguments(
-        folder, max_steps=2, save_steps=2, learning_rate=0.01, use_cpu=True, report_to=[], label_names=["labels"]
-    )
+def train(model, folder, resume=None, compute_metrics=None, **options):
+    options = {"max_steps": 2, "save_steps": 2, "learning_rate": 0.01, "use_cpu": True, **options}
+    settings = transformers.TrainingArguments(folder, report_to=[], label_names=["labels"], **options)
     samples = [{"pixel_values": x, "labels": label} for label, x in enumerate(X)]
-    transformers.Trainer(model, settings, train_dataset=samples).train()
+    data = {"train_dataset": samples, "eval_dataset": samples}
+    transformers.Trainer(model, settings, compute_metrics=compute_metrics, **data).train(resume)
     return model.eval()
 
 
 either_order = pytest.mark.parametrize("order", ["inject first", "peft first"])
+
+
+WITHOUT_ATTNZOO = """
+import sys, peft, pytest, torch, transformers
+with pytest.raises(ValueError, match="attnzoo.load"):
+    transformers.AutoModelForImageClassification.from_pretrained(f"{sys.argv[1]}/vit")
+with pytest.raises(ValueError, match="attnzoo.load"):
+    peft.PeftModel.from_pretrained(torch.nn.Identity(), f"{sys.argv[1]}/vit-lora-a/checkpoint-2")
+assert "attnzoo" not in sys.modules
+"""
+
+
+def weights(model):
+    return torch.cat([weight.flatten() for block in attnzoo.injected(model).values() for weight in block.parameters()])
 
 
 def reopen(folder):
@@ -75,9 +89,12 @@ def reopen(folder):
             models = [
                 peft.PeftModel.from_pretrained(attnzoo.load(pretrained(build), path), path),
                 attnzoo.load(peft.PeftModel.from_pretrained(pretrained(build), path), path),
+                peft.PeftModel.from_pretrained(pretrained(build), path),
             ]
         else:
-            models = [attnzoo.load(build(), path)]
+            kind = type(build())
+            models = [attnzoo.load(build(), path), kind.from_pretrained(path)]
+            models.append(attnzoo.load(kind.from_pretrained(path), path))
         for model in models:
             torch.testing.assert_close(model.eval()(input_for(build)).logits, want, msg=name)
 
@@ -97,8 +114,79 @@ def test_checkpoints_reopen_in_a_new_process(tmp_path):
     for name, model in trained.items():
         expected[f"{name}/checkpoint-2"] = train(model, tmp_path / name)(X).logits
     torch.save(expected, tmp_path / "expected.pt")
-    code = f"import sys; from {__name__} import reopen; reopen(sys.argv[1])"
+    code = WITHOUT_ATTNZOO + f"from {__name__} import reopen; reopen(sys.argv[1])"
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+
+
+def test_from_pretrained_with_another_head_or_none(tmp_path):
+    model = inject_random(pretrained(vit), "gc")
+    model.save_pretrained(tmp_path / "whole")
+    model.vit.save_pretrained(tmp_path / "base")
+    classifier = transformers.AutoModelForImageClassification
+    for other in (
+        transformers.AutoModel.from_pretrained(tmp_path / "whole"),
+        classifier.from_pretrained(tmp_path / "base").vit,
+        classifier.from_pretrained(tmp_path / "whole", num_labels=5, ignore_mismatched_sizes=True).vit,
+    ):
+        torch.testing.assert_close(other(X).last_hidden_state, model.vit(X).last_hidden_state)
+
+
+def test_from_pretrained_never_drops_a_block(tmp_path):
+    model = inject_random(pretrained(resnet))
+    model.save_pretrained(tmp_path / "tuned")
+    again = type(resnet()).from_pretrained(tmp_path / "tuned")
+    with pytest.raises(FileNotFoundError):
+        attnzoo.load(again, tmp_path / "absent")
+    torch.testing.assert_close(again(X).logits, model(X).logits)
+    attnzoo.eject(again).save_pretrained(tmp_path / "plain")
+    assert "attnzoo" not in (tmp_path / "plain/config.json").read_text()
+
+    old = {key: value for key, value in model.state_dict().items() if not key.endswith("_extra_state")}
+    model.save_pretrained(tmp_path / "old", state_dict=old)
+    with pytest.raises(ValueError, match=r"attnzoo\.load"):
+        type(resnet()).from_pretrained(tmp_path / "old")
+    with pytest.raises(RuntimeError, match="offloaded"):
+        type(resnet()).from_pretrained(tmp_path / "tuned", device_map={"": "disk"}, offload_folder=tmp_path)
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_trainer_resumes_and_goes_back_to_its_best_model(adapted, tmp_path):
+    def build():
+        return with_lora("inject first") if adapted else inject_random(pretrained(resnet))
+
+    best = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "load_best_model_at_end": True}
+    best |= {"metric_for_best_model": "step", "greater_is_better": False}
+    steps = iter(range(9))
+    model = train(build(), tmp_path, compute_metrics=lambda _: {"step": next(steps)}, **best)
+    first, last = (attnzoo.load(pretrained(vit if adapted else resnet), tmp_path / f"checkpoint-{n}") for n in (1, 2))
+    resumed = train(build(), tmp_path / "more", resume=tmp_path / "checkpoint-1")
+    assert not torch.equal(weights(first), weights(last))
+    torch.testing.assert_close([weights(model), weights(resumed)], [weights(first), weights(last)])
+
+
+def test_transformers_own_adapter_methods(tmp_path):
+    pretrained(vit).save_pretrained(tmp_path / "base")
+    model = inject_random(type(vit()).from_pretrained(tmp_path / "base"), "gc", example_input=X)
+    model.add_adapter(peft.LoraConfig(r=2, init_lora_weights=False, target_modules=["fc2"]))
+    model.save_pretrained(tmp_path / "adapter")
+    again = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "adapter")
+    torch.testing.assert_close(again(X).logits, model(X).logits)
+
+
+@pytest.mark.parametrize("places", [{"": "cpu"}, {"resnet": "disk", "classifier": "cpu"}])
+def test_accelerate_loads_and_dispatches(places, tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    model = inject_random(pretrained(resnet), "rema", scale=3)
+    model.save_pretrained(tmp_path)
+
+    def load(**options):
+        with accelerate.init_empty_weights():
+            empty = attnzoo.inject(resnet(), "rema", **options)
+        return accelerate.load_checkpoint_and_dispatch(empty, tmp_path, places, offload_folder=tmp_path / "disk")
+
+    torch.testing.assert_close(load(scale=3).eval()(X).logits, model(X).logits)
+    with pytest.raises(RuntimeError, match="saved with scale=3"):
+        load(scale=2)
 
 
 @pytest.mark.parametrize("name", ["cbam", "simam", "bam", "lka"])
@@ -127,8 +215,8 @@ def test_a_classifier_folder_loads_into_its_backbone(tmp_path):
 def test_blocks_inside_modules_to_save(tmp_path):
     model = with_lora("inject first", target_modules=["q_proj"], modules_to_save=["mlp"])
     train(model, tmp_path).save_pretrained(tmp_path)
-    again = peft.PeftModel.from_pretrained(attnzoo.load(pretrained(vit), tmp_path), tmp_path)
-    torch.testing.assert_close(again(X).logits, model(X).logits)
+    for host in (attnzoo.load(pretrained(vit), tmp_path), pretrained(vit)):
+        torch.testing.assert_close(peft.PeftModel.from_pretrained(host, tmp_path)(X).logits, model(X).logits)
 
 
 def test_post_init_leaves_trained_blocks_alone():
@@ -179,6 +267,12 @@ def test_attention_never_runs_without_its_adapter_or_with_another(tmp_path):
     with pytest.raises(RuntimeError, match="saved with different attention"):
         model.load_adapter(tmp_path / "b", "b")
     torch.testing.assert_close(model(X).logits, first(X).logits)
+
+    plain = peft.get_peft_model(pretrained(vit), peft.LoraConfig(target_modules=["fc1"]))
+    plain.save_pretrained(tmp_path / "plain")
+    for adapted, other in [(plain, "a"), (model, "plain")]:
+        with pytest.raises(RuntimeError, match="a model of its own"):
+            adapted.load_adapter(tmp_path / other, "other")
 
 
 @pytest.mark.parametrize("heading", ["transformers", "peft"])
