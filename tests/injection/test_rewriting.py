@@ -13,7 +13,8 @@ from torch.fx.experimental.optimization import fuse
 from torch.utils.checkpoint import checkpoint
 
 import attnzoo
-from tests.helpers import Residual, inject_random, tiny_resnet
+from tests.helpers import BLOCKS, Residual, inject_random, tiny_resnet
+from tests.injection.test_sites import Net
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 
@@ -93,18 +94,37 @@ def test_fusing_across_a_block_is_refused(target, fused, fuse_modules):
         fuse_modules(model, fused)
 
 
-@pytest.mark.parametrize("name", ["se", "ca", "simam", None])
-def test_channel_pruning(name):
+def prune(model, x, ratio=0.25):
     pruning = pytest.importorskip("torch_pruning")
-    model = tiny_resnet(32)
-    if name:
-        inject_random(model, name)
-    else:
-        model.body.append(attnzoo.SE(32))
     importance = pruning.importance.MagnitudeImportance()
-    pruning.pruner.MagnitudePruner(model, X, importance, pruning_ratio=0.25, ignored_layers=[model.head]).step()
-    assert model(X).shape == (4, 4, 12, 10) and model.head.in_channels == 24
-    assert {block.channels for block in model.modules() if isinstance(block, attnzoo.Block)} == {24}
+    pruning.pruner.MagnitudePruner(model, x, importance, pruning_ratio=ratio, ignored_layers=[model.head]).step()
+    return {block.channels for block in model.modules() if isinstance(block, attnzoo.Block)}
+
+
+@pytest.mark.parametrize("injected", [True, False])
+@pytest.mark.parametrize("name", [name for name in BLOCKS if name != "ghost"])
+def test_channel_pruning(name, injected):
+    model = tiny_resnet(64)
+    if injected:
+        inject_random(model, name, targets="*.conv2")
+    else:
+        model.body.append(attnzoo.create(name, 64))
+    assert 48 in prune(model, X)
+    assert model(X).shape == (4, 4, 12, 10) and model.head.in_channels == 48
+
+
+@pytest.mark.parametrize("name", ["se", "gc"])
+def test_pruning_channels_that_carry_nothing_keeps_the_result(name):
+    layers = {"stem": nn.Linear(3, 16), "fc1": nn.Linear(16, 8), "fc2": nn.Linear(8, 16), "head": nn.Linear(16, 2)}
+    model = inject_random(Net(lambda m, x: m.head((y := m.stem(x)) + m.fc2(m.fc1(y).relu())), **layers), name)
+    x, dead = torch.randn(2, 5, 3), [1, 6, 7]
+    with torch.no_grad():
+        model.fc2.weight[dead] = model.fc2.bias[dead] = model.fc1.weight[:, dead] = model.head.weight[:, dead] = 0
+    want, pruning = model(x), pytest.importorskip("torch_pruning")
+    graph = pruning.DependencyGraph().build_dependency(model, (x,))
+    graph.get_pruning_group(model.stem, pruning.prune_linear_out_channels, dead).prune()
+    assert model.head.in_features == 13
+    torch.testing.assert_close(model(x), want)
 
 
 def test_fx_traces_a_host_that_takes_any_keywords():
