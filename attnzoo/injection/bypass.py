@@ -12,6 +12,11 @@ from torch import nn
 from attnzoo import compat
 from attnzoo.injection.attachment import Attachment, attachment_of
 
+COUNTDOWN = "_attnzoo_to_watch"
+
+# Watching ends sooner if every block has been seen to run.
+_WATCHED_CALLS = 16
+
 
 class _Weights(dict[str, Any]):
     """Stands in for a module's table of parameters."""
@@ -23,9 +28,20 @@ class _Weights(dict[str, Any]):
         return super().__getitem__(name)
 
 
+def watch(parent: nn.Module) -> None:
+    """Have the next calls of `parent` checked, in eval and in train mode."""
+    parent.__dict__[COUNTDOWN] = [_WATCHED_CALLS, _WATCHED_CALLS]
+
+
+def is_watched(parent: nn.Module) -> bool:
+    """Whether this call of `parent` should be made while `watching`."""
+    countdown = parent.__dict__.get(COUNTDOWN)
+    return bool(countdown and countdown[parent.training]) and not compat.is_compiled(parent)
+
+
 @contextlib.contextmanager
-def watching(parent: nn.Module) -> Iterator[list[str]]:
-    """Raise after a call of `parent` that bypassed a block. Gives the carriers whose blocks have not run by then."""
+def watching(parent: nn.Module) -> Iterator[None]:
+    """Raise after a call of `parent` that bypassed a block."""
     watched = [
         (name, carrier, attachment, carrier._parameters)
         for name, carrier, attachment in _carriers(parent)
@@ -37,7 +53,7 @@ def watching(parent: nn.Module) -> Iterator[list[str]]:
     idle: list[str] = []
     bypassed = []
     try:
-        yield idle
+        yield
     finally:
         for name, carrier, attachment, weights in watched:
             noted, carrier.__dict__["_parameters"] = carrier.__dict__["_parameters"], weights
@@ -51,6 +67,8 @@ def watching(parent: nn.Module) -> Iterator[list[str]]:
             "on it did not run. Call the layer itself, not its `forward`; or wrap it first and call attnzoo.inject "
             "after; or leave it out with exclude=."
         )
+    countdown = parent.__dict__[COUNTDOWN]
+    countdown[parent.training] = max(countdown[parent.training] - 1, 0) if idle else 0
 
 
 def _carriers(parent: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module, Attachment]]:

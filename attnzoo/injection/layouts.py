@@ -32,7 +32,7 @@ def _run_on_tokens(block: nn.Module, x: Tensor) -> Tensor:
     if heard and isinstance(x, Tensor) and not x.is_meta:
         real = real_positions(heard, x.shape[0], x.shape[2], x.device)
         if real is not None:
-            return run_padded(block, x, real)
+            return run_padded(block, x, real, 2)
     return block(x.unsqueeze(-1))
 
 

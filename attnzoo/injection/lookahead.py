@@ -32,6 +32,15 @@ _Changes = dict[_Key, list[list[bool]]]
 """For each tensor and each of its axes, the positions that changed."""
 
 
+def lay_bare(twin: nn.Module) -> None:
+    """Make a twin show what the host's positions depend on, now or after training."""
+    for _, _, attachment in attachments(twin):
+        attachment.enabled = False
+    for weight in twin.parameters():
+        if weight.is_floating_point() and not weight.any():  # it would hide a path that training opens
+            weight.data = torch.randn_like(weight) / math.sqrt(max(math.prod(weight.shape[1:]), 1))
+
+
 class _Fingerprint(NamedTuple):
     """For each axis of a tensor: weighted sums at every position, and the largest norm among them."""
 
@@ -50,11 +59,7 @@ class _Fingerprints(Observer):
         self.found: dict[_Key, _Fingerprint] = {}
 
     def prepare(self, twin: nn.Module) -> None:
-        for _, _, attachment in attachments(twin):
-            attachment.enabled = False
-        for weight in twin.parameters():
-            if weight.is_floating_point() and not weight.any():  # it would hide a path that training opens
-                weight.data = torch.randn_like(weight) / math.sqrt(max(math.prod(weight.shape[1:]), 1))
+        lay_bare(twin)
 
     def leave(self, path: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         named: Any = output.items() if isinstance(output, Mapping) else [(None, output)]

@@ -7,148 +7,15 @@ they return. Nothing is kept on the model, so copies, replicas and threads do no
 import bisect
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from attnzoo import compat
-from attnzoo.injection.conventions import OTHER_SEQUENCE, STOCK, Kind, Mask, mask_parameters, parameters
-from attnzoo.injection.places import Place
-
-_EARS = "_attnzoo_ears"
-_Argument = tuple[str, int | None]
-"""A name, and a position unless it is a keyword only."""
-
-
-class Heard(NamedTuple):
-    """What holds for the tokens that pass through a module."""
-
-    masks: tuple[Mask, ...] = ()
-    in_stock_layer: bool = False
-    """Torch's transformer layers read two axes as one sequence, not as a batch."""
-
-
-@dataclass(frozen=True)
-class Ears:
-    """Where one module finds its masks."""
-
-    masks: tuple[tuple[_Argument, str], ...]
-    """Each with the name of its `Kind`."""
-    sequences: tuple[_Argument, ...]
-    """The module's own tokens, then any that it may attend to in their place."""
-    masks_keys: bool
-    """Whether, given other tokens to attend to, its masks are about those."""
-    tells_parent: bool
-    """Whether what it heard goes on holding in the module that called it."""
-
-    def hear(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], outer: Heard) -> Heard:
-        def given(argument: _Argument) -> Any:
-            name, position = argument
-            return args[position] if position is not None and position < len(args) else kwargs.get(name)
-
-        masks, declared, sure = [], False, False
-        for argument, name in self.masks:
-            kind, value = _KINDS[name], given(argument)
-            declared, sure = declared or kind is not Kind.CAUSAL, sure or kind.is_sure
-            if value is not None and value is not False:
-                masks.append(Mask(kind, value, f"{argument[0]} of {type(module).__name__}"))
-            if isinstance(value, torch.fx.Proxy) and (kind.is_sure or value.node.op == "placeholder"):
-                _refuse_mask(value, masks[-1].source)
-        for argument in self.sequences[1:]:
-            other = given(argument)
-            if other is not None and other is not given(self.sequences[0]) and (self.masks_keys or not masks):
-                return outer
-        if sure or (declared and not masks):
-            return Heard(tuple(masks), isinstance(module, STOCK))
-        return Heard((*outer.masks, *masks), outer.in_stock_layer)
-
-
-_KINDS = {kind.name: kind for kind in Kind}
-
-
-@torch.fx.has_side_effect
-def _refuse_mask(mask: Any, source: str) -> None:
-    """torch.fx dissolves the listener, and cannot know whether the argument will be None."""
-    if mask is not None and mask is not False:
-        raise RuntimeError(f"Blocks in a torch.fx graph cannot follow {source}. Use torch.export or torch.compile.")
-
-
-torch.fx.wrap("_refuse_mask")
-
-
-def listen(model: nn.Module, places: Iterable[Place]) -> list[nn.Module]:
-    """Give ears to the modules that know the masks at `places`. Their `forward` must go through `run`."""
-    tells_parent: dict[nn.Module, bool] = {}
-    for place in places:
-        if not place.is_2d:
-            for module, tells in _listeners(model, place.path):
-                tells_parent[module] = tells or tells_parent.get(module, False)
-    for module, tells in tells_parent.items():
-        earlier = module.__dict__.get(_EARS)
-        module.__dict__[_EARS] = _ears(module, tells or (earlier is not None and earlier.tells_parent))
-    return list(tells_parent)
-
-
-def deafen(module: nn.Module) -> None:
-    """Undo `listen`."""
-    module.__dict__.pop(_EARS, None)
-
-
-def _listeners(model: nn.Module, path: str) -> Iterator[tuple[nn.Module, bool]]:
-    """From the carrier upwards, until a module or one of its parts takes a mask by a known convention."""
-    names = path.split(".") if path else []
-    above = [model.get_submodule(".".join(names[:depth])) for depth in range(max(len(names), 1))]
-    searched = None
-    for module in reversed(above):
-        if not _is_callable(module):
-            continue
-        kinds = mask_parameters(module).values()
-        sure = any(kind.is_sure for kind in kinds)
-        parts = [] if isinstance(module, STOCK) else list(_speakers(module, searched, only_stock=sure))
-        yield from ((part, True) for part in parts)
-        if kinds or parts:
-            yield module, False
-        may_cross = not isinstance(module, STOCK) and parameters(module).keys() & OTHER_SEQUENCE
-        if (sure and not may_cross) or (parts and not sure):
-            return
-        searched = module
-
-
-def _speakers(module: nn.Module, searched: nn.Module | None, only_stock: bool) -> Iterator[nn.Module]:
-    """The outermost parts whose masks follow a convention, whatever `module` calls them, and the way there."""
-    for child in module.children():
-        if child is searched or not child._modules:
-            continue
-        sure = any(kind.is_sure for kind in mask_parameters(child).values())
-        if sure and (isinstance(child, STOCK) or not only_stock):
-            yield child
-        elif inner := list(_speakers(child, searched, only_stock)):
-            yield from [*inner, child] if _is_callable(child) else inner
-
-
-def _is_callable(module: nn.Module) -> bool:
-    return getattr(type(module), "_unguarded", type(module)).forward is not nn.Module.forward
-
-
-def _ears(module: nn.Module, tells_parent: bool) -> Ears:
-    declared = parameters(module)
-    arguments = {
-        name: (name, position if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD else None)
-        for position, (name, parameter) in enumerate(declared.items())
-    }
-    kinds = mask_parameters(module)
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values()):
-        kinds.setdefault("is_causal", Kind.CAUSAL)
-    others = [] if "tgt" in arguments else [name for name in arguments if name in OTHER_SEQUENCE]
-    return Ears(
-        masks=tuple((arguments.get(name, (name, None)), kind.name) for name, kind in kinds.items()),
-        sequences=tuple(arguments[name] for name in [*list(arguments)[:1], *others]),
-        masks_keys=not any(name.startswith(("memory_", "encoder_", "cross_")) and "mask" in name for name in arguments),
-        tells_parent=tells_parent,
-    )
+from attnzoo.injection.ears import EARS, Ears, Heard
+from attnzoo.injection.ears import listen as listen
 
 
 class _Timeline:
@@ -184,9 +51,9 @@ _thread = _Thread()
 _timelines: weakref.WeakValueDictionary[int, _Timeline] = weakref.WeakValueDictionary()
 
 
-def run(forward: Callable[..., Any], module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run(forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`forward(module, *args, **kwargs)`, while the masks among the arguments hold."""
-    ears: Ears | None = module._attnzoo_ears
+    ears: Ears | None = getattr(module, EARS)
     if ears is None:
         return forward(module, *args, **kwargs)
     if torch.compiler.is_compiling():

@@ -13,25 +13,30 @@ from torch import Tensor, nn
 from attnzoo.blocks import CCA, ECA, GC, PA, SE, SimAM
 
 
-def run_padded(block: nn.Module, x: Tensor, real: Tensor) -> Tensor:
-    """`block` on each sequence of `x`, N × C × L, as if it were alone. Padding passes unchanged."""
+def run_padded(block: nn.Module, x: Tensor, real: Tensor, spatial_dims: int) -> Tensor:
+    """`block`, which takes `spatial_dims` axes, on each sequence of `x`, N × C × L, as if it were alone.
+
+    `real` comes from `conventions.real_positions`. Padding passes unchanged.
+    """
+
+    def run(signal: Tensor) -> Tensor:
+        return block(signal[(..., *[None] * (spatial_dims - 1))]).flatten(2)
+
     fill = _FILLS.get(type(block))
-    if fill is None:
-        return _one_by_one(block, x, real)
+    if fill is None or real.dtype != torch.bool:
+        return torch.stack([_one_by_one(run, row, numbers) for row, numbers in zip(x, real, strict=True)])
     real = real.unsqueeze(1)
-    y = block(fill(block, torch.where(real, x, 0), real).to(x.dtype).unsqueeze(-1))
-    return torch.where(real, y[:, :, : x.shape[2], 0], x)
+    y = run(fill(block, torch.where(real, x, 0), real).to(x.dtype))
+    return torch.where(real, y[:, :, : x.shape[2]], x)
 
 
-def _one_by_one(block: nn.Module, x: Tensor, real: Tensor) -> Tensor:
-    samples = []
-    for sample, mask in zip(x, real, strict=True):
-        index = mask.nonzero().squeeze(1)
+def _one_by_one(run: Callable[[Tensor], Tensor], row: Tensor, numbers: Tensor) -> Tensor:
+    result = row
+    for tokens in [numbers] if numbers.dtype == torch.bool else numbers == numbers[numbers > 0].unique()[:, None]:
+        index = tokens.nonzero().squeeze(1)
         if torch.compiler.is_compiling() or len(index):
-            y = block(sample.index_select(1, index)[None, :, :, None])[0, :, :, 0]
-            sample = sample.to(y.dtype).index_copy(1, index, y)
-        samples.append(sample)
-    return torch.stack(samples)
+            result = result.index_copy(1, index, run(row.index_select(1, index)[None])[0].to(row.dtype))
+    return result
 
 
 def _count(real: Tensor) -> Tensor:
@@ -55,7 +60,7 @@ def _same_variance(x: Tensor, real: Tensor, correction: int) -> Tensor:
     return torch.cat([filled, mean - offset, mean + offset], 2)
 
 
-def _same_context(block: Any, x: Tensor, real: Tensor) -> Tensor:
+def _same_context(block: GC, x: Tensor, real: Tensor) -> Tensor:
     """Copies of a weighted mean leave it as it is, whatever weight they get."""
     scores = block.score(x.mT).mT
     weights = scores.masked_fill(~real, torch.finfo(scores.dtype).min).softmax(2)

@@ -8,6 +8,38 @@ from attnzoo import compat
 from attnzoo.injection.adapters import is_wrapper
 from attnzoo.injection.attachment import CHILD, attachment_of, attachments, hang, has_hook, unhang
 
+COUNT = "_attnzoo_carriers"
+CARRIED = "_attnzoo_carried"
+
+
+def count_carriers(parent: nn.Module) -> None:
+    """Note which children have a block, so that a loss can be noticed."""
+    carried = {name: attachment for name, child in parent._modules.items() if (attachment := attachment_of(child))}
+    parent.__dict__.update({COUNT: len(carried), CARRIED: carried})
+
+
+def recover(parent: nn.Module) -> bool:
+    """Whether no block is lost. torch's quantisation swaps layers unannounced, and copies hooks but not children."""
+    if _has_carriers(parent):
+        return True
+    for name, attachment in parent.__dict__.get(CARRIED, {}).items():
+        if (child := parent._modules.get(name)) is not None and CHILD not in child._modules and has_hook(child):
+            hang(attachment, child)
+    return _has_carriers(parent)
+
+
+def require_carriers(parent: nn.Module) -> None:
+    """Raise if a block was lost since `count_carriers`."""
+    if not recover(parent):
+        raise RuntimeError(_order_of_calls(f"A layer of {type(parent).__name__} that carried attention is gone"))
+
+
+def _has_carriers(parent: nn.Module) -> bool:
+    count = parent.__dict__.get(COUNT, 0)
+    return not count or count <= sum(
+        child is not None and CHILD in child._modules for child in parent._modules.values()
+    )
+
 
 def pass_on(parent: nn.Module, name: str, new: object) -> list[str]:
     """Give `new` the attention that ran on the output of the child `name`. Returns the carriers' paths in `new`."""
@@ -33,7 +65,7 @@ def pass_on(parent: nn.Module, name: str, new: object) -> list[str]:
     if not at_output and _is_dropped(new):
         return []  # a whole residual block is being dropped
     if not at_output or len(lost) > 1 or not isinstance(new, nn.Module):
-        raise RuntimeError(order_of_calls(f"{name!r} carries attention, which this change would lose"))
+        raise RuntimeError(_order_of_calls(f"{name!r} carries attention, which this change would lose"))
     attachment.place = dataclasses.replace(attachment.place, levels=attachment.place.levels - depth)
     if not has_hook(carrier):  # it lives on at the end of a fused module
         del carrier._modules[CHILD]
@@ -41,8 +73,7 @@ def pass_on(parent: nn.Module, name: str, new: object) -> list[str]:
     return [""]
 
 
-def order_of_calls(problem: str) -> str:
-    """`problem`, and the remedy."""
+def _order_of_calls(problem: str) -> str:
     return f"{problem}. Change or fuse the model first and call attnzoo.inject after, or call attnzoo.eject first."
 
 
@@ -71,4 +102,4 @@ def _refuse_fusing_across(parent: nn.Module, name: str, new: object) -> None:
         between |= hasattr(before, "weight") and attachment_of(before) is not None
         between |= attachment_of(old) is not None and any(isinstance(layer, nn.ReLU) for layer in _fused_layers(before))
     if between:
-        raise RuntimeError(order_of_calls(f"Fusing {name!r} would move the attention that lies between its layers"))
+        raise RuntimeError(_order_of_calls(f"Fusing {name!r} would move the attention that lies between its layers"))

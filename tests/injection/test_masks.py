@@ -2,8 +2,10 @@
 
 import concurrent.futures
 import copy
-import io
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -175,6 +177,120 @@ def test_an_fx_graph_refuses_a_mask():
         graph(x, ~PAD)
 
 
+def test_an_fx_graph_refuses_a_mask_of_any_name():
+    class Named(Layer):
+        def forward(self, x, hidden=None):
+            x = x + self.attention(x, x, x, key_padding_mask=hidden)[0]
+            return x + self.mlp(x)
+
+    model, x = inject_random(Named(), "se"), tokens()
+    graph = torch.fx.symbolic_trace(model)
+    torch.testing.assert_close(graph(x), model(x))
+    with pytest.raises(RuntimeError, match="cannot follow key_padding_mask"):
+        graph(x, PAD)
+
+
+class Handmade(Layer):
+    """Attention as tutorials write it. `hidden` turns its mask into N × 1 × L or N × L × L, True where it hides."""
+
+    def __init__(self, hidden):
+        super().__init__()
+        del self.attention
+        self.hidden, self.values = hidden, nn.Linear(8, 8, dtype=torch.float64)
+
+    def forward(self, x, mask=None):
+        scores = x @ x.mT if mask is None else (x @ x.mT).masked_fill(self.hidden(mask), -1e9)
+        x = x + self.values(scores.softmax(2) @ x)
+        return x + self.mlp(x)
+
+
+@pytest.mark.parametrize(
+    ("written", "hidden"),
+    [
+        (lambda pad: pad, lambda mask: mask[:, None]),
+        (lambda pad: ~pad, lambda mask: ~mask[:, None]),
+        (lambda pad: (~pad).long()[:, None], lambda mask: mask == 0),
+        (lambda pad: pad.double()[:, None, None], lambda mask: mask[:, 0] > 0),
+        (lambda pad: ~pad[:, None] & ~pad[..., None], lambda mask: ~mask),
+    ],
+)
+def test_what_true_means_is_found_out(written, hidden):
+    model, x = inject_random(Handmade(hidden), "se"), tokens()
+    torch.testing.assert_close(model(x, written(PAD[[0] * 4])), model(x))
+    assert_as_if_alone(model(x, written(PAD)), model, x)
+    x, pad = torch.cat([x, x[:2]]), torch.cat([PAD, PAD[1:3]]).flip(1)  # as many sequences as tokens
+    assert_as_if_alone(model(x, written(pad)), model, x, pad)
+
+
+def test_a_mask_that_is_multiplied_in():
+    class Speech(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv1d(8, 8, 3, padding=1, dtype=torch.float64)
+
+        def forward(self, x, x_mask=1):
+            return x + self.conv(x * x_mask) * x_mask
+
+    model, x, pad = inject_random(Speech(), "se"), tokens(), PAD[[0, 1, 1, 3]]
+    assert_as_if_alone(model(x.mT, (~pad[:, None]).double()).mT, lambda sample: model(sample.mT).mT, x, pad)
+
+
+def test_a_mask_that_is_not_padding_is_not_followed():
+    class Corrupting(Handmade):
+        def forward(self, x, mask=None):
+            return super().forward(x if mask is None else x + mask[..., None])
+
+    model, x = inject_random(Corrupting(None), "se"), tokens()
+    torch.testing.assert_close(model(x, PAD), model(x + PAD[..., None]))
+
+
+def test_a_mask_that_cannot_be_read_is_refused():
+    class Ignoring(Handmade):
+        def forward(self, x, mask=None):
+            return x + self.mlp(x)
+
+    with pytest.raises(RuntimeError, match="Name that argument attention_mask"):
+        inject_random(Ignoring(None), "se")(tokens(), PAD)
+    model, x = inject_random(Handmade(lambda mask: mask[:, None]), "se"), tokens()
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    with pytest.raises(RuntimeError, match="one plain call"):
+        compiled(x, PAD)
+    torch.testing.assert_close(model(x, PAD), compiled(x, PAD))
+
+
+PACKED = torch.tensor([[1, 1, 2, 2, 2, 0], [1, 2, 2, 2, 3, 3], [1, 1, 1, 1, 1, 1], [0, 1, 1, 0, 2, 2]])
+APART = (PACKED[:, None] != PACKED[..., None]) | ((PACKED == 0)[:, None] & ~torch.eye(6).bool())
+
+
+@pytest.mark.parametrize("block", ["gc", Peak])
+@pytest.mark.parametrize(
+    ("build", "masks"),
+    [
+        (encoder, {"mask": APART.repeat_interleave(2, 0)}),
+        (Fused, {"attn_mask": ~APART}),
+        (lambda: Handmade(lambda mask: mask), {"mask": APART}),
+    ],
+)
+def test_packed_sequences(build, masks, block):
+    model, x = inject_random(build(), block), tokens()
+    packed = model(x, **masks)
+    for number in (1, 2, 3):
+        rows = number <= PACKED.amax(1)
+        assert_as_if_alone(packed[rows], model, x[rows], number != PACKED[rows])
+
+
+def test_sequences_packed_for_flash_attention():
+    class Packing(Layer):
+        def forward(self, x, attention_mask=None, **kwargs):
+            return x + self.mlp(x)
+
+    model, x = inject_random(Packing(), "se"), tokens()[:1]
+    bounds = {"cu_seq_lens_q": torch.tensor([0, 2, 6], dtype=torch.int32)}
+    torch.testing.assert_close(model(x, **bounds), torch.cat([model(x[:, :2]), model(x[:, 2:])], 1))
+    with pytest.raises(RuntimeError, match="packs into one row"):
+        torch.compile(model, fullgraph=True, backend="eager")(x, **bounds)
+
+
 def test_padding_of_the_memory_is_not_the_targets():
     layer = nn.TransformerDecoderLayer(8, 2, 16, dropout=0.0, batch_first=True, dtype=torch.float64)
     model, x, memory = inject_random(layer, "se"), tokens(), tokens()
@@ -216,17 +332,29 @@ def test_exports_with_a_free_length():
     assert_as_if_alone(program(x[:3, :5], None, PAD[:3, :5]), model, x[:3, :5], PAD[:3, :5])
 
 
+def reopen(folder):
+    x, want = torch.load(f"{folder}/expected.pt")
+    for model in (torch.load(f"{folder}/model.pt", weights_only=False), attnzoo.load(encoder(), f"{folder}/model.st")):
+        torch.testing.assert_close(model(x, src_key_padding_mask=PAD), want)
+
+
 def test_copies_files_and_ejecting(tmp_path):
-    host, x, file = encoder(), tokens(), io.BytesIO()
+    host, x = encoder(), tokens()
     before = snapshot(host)
     model = inject_random(host, "se")
-    attnzoo.save(model, tmp_path / "model.safetensors")
-    torch.save(model, file)
-    file.seek(0)
-    loaded = attnzoo.load(encoder(), tmp_path / "model.safetensors")
-    for other in (copy.deepcopy(model), torch.load(file, weights_only=False), loaded):
-        assert_as_if_alone(other(x, src_key_padding_mask=PAD), model, x)
+    assert_as_if_alone(copy.deepcopy(model)(x, src_key_padding_mask=PAD), model, x)
+    attnzoo.save(model, tmp_path / "model.st")
+    torch.save(model, tmp_path / "model.pt")
+    torch.save((x, model(x, src_key_padding_mask=PAD)), tmp_path / "expected.pt")
+    code = f"import sys; from {__name__} import reopen; reopen(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
     assert snapshot(attnzoo.eject(model)) == before
+
+
+def test_a_pickle_of_the_first_release_follows_padding():
+    model, x, want = torch.load(Path(__file__).parents[1] / "formats/pickled_encoder-v1.pt", weights_only=False)
+    torch.testing.assert_close(model(x), want)
+    assert_as_if_alone(model(x, src_key_padding_mask=PAD), model, x)
 
 
 def test_threads_and_failed_calls_keep_their_masks_to_themselves():
@@ -266,6 +394,8 @@ def test_transformers(family, attention):
         (encoder, {"mask": additive(FUTURE), "src_key_padding_mask": additive(PAD)}),
         (encoder, {"mask": FUTURE & (torch.arange(6) > 2)}),  # a prefix that sees all of itself
         (Fused, {"attn_mask": ~FUTURE}),
+        (lambda: Handmade(lambda mask: mask), {"mask": FUTURE}),
+        (lambda: Handmade(lambda mask: mask), {"mask": FUTURE | PAD[[0, 1, 1, 0], None]}),
         (Fused, {"attn_mask": ~(FUTURE | PAD[:, None])}),
     ],
 )
