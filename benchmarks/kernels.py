@@ -24,7 +24,7 @@ def two_gates(x, layer):
 
 
 def statistics(x, layer):
-    return gating.mean_and_max(x, gating.SPACE)
+    return gating.mean_and_max(x, (2, 3))
 
 
 CASES = {

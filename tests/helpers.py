@@ -30,6 +30,11 @@ def pair(name, channels=6, dtype=torch.float64, **options):
     return block, lambda x: getattr(literal, name)(block, x)
 
 
+def laid_out(x, memory_format):
+    """`x` of any rank in one of `FORMATS`."""
+    return x.movedim(1, -1).contiguous().movedim(-1, 1) if memory_format == torch.channels_last else x.contiguous()
+
+
 def sample(*shape):
     return torch.randn(shape or (2, 6, 5, 7), dtype=torch.float64)
 

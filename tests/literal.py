@@ -1,6 +1,7 @@
 """Each block's equations, written as a user would paste them: the answer that the blocks must match.
 
-Every function takes a block, for its layers only, and an input. The benchmarks time these too.
+Every function takes a block, for its layers only, and an input. The input may be a signal, an image or a
+volume. The benchmarks time these too.
 """
 
 import math
@@ -8,17 +9,30 @@ import math
 import torch
 import torch.nn.functional as F
 
+SPACE = {3: (2,), 4: (2, 3), 5: (2, 3, 4)}
+LINEAR = {3: "linear", 4: "bilinear", 5: "trilinear"}
+MAX_POOL = {3: F.max_pool1d, 4: F.max_pool2d, 5: F.max_pool3d}
+EVERYWHERE = {3: (..., None), 4: (..., None, None), 5: (..., None, None, None)}
+
+
+def space(x):
+    return SPACE[x.ndim]
+
+
+def everywhere(per_channel, x):
+    return per_channel[EVERYWHERE[x.ndim]]
+
 
 def resize(x, *size):
-    return F.interpolate(x, size=size, mode="bilinear", align_corners=False)
+    return F.interpolate(x, size=size, mode=LINEAR[x.ndim], align_corners=False)
 
 
 def sigmoid(block, logits):
     return 2 * torch.sigmoid(logits) if block.identity else torch.sigmoid(logits)
 
 
-def mlp(layers, pooled):
-    return layers.fc2(F.relu(layers.fc1(pooled)))[:, :, None, None]
+def mlp(layers, pooled, x):
+    return everywhere(layers.fc2(F.relu(layers.fc1(pooled))), x)
 
 
 def norm(layer, x):
@@ -34,18 +48,27 @@ def mean_and_max(f):
     return torch.cat([f.mean(1, keepdim=True), f.amax(1, keepdim=True)], 1)
 
 
+def over_windows(statistics, s):
+    """The mean of the first channel and the maximum of the second, in each window of side `s`."""
+    if statistics.ndim == 4:
+        windows = F.pixel_unshuffle(statistics, s)
+        return torch.stack([windows[:, : s * s].mean(1), windows[:, s * s :].amax(1)], 1)
+    for axis in space(statistics):
+        statistics = statistics.unfold(axis, s, s)
+    windows = statistics.flatten(statistics.ndim // 2 + 1)
+    return torch.stack([windows[:, 0].mean(-1), windows[:, 1].amax(-1)], 1)
+
+
 def rsam_paths(block, x):
-    (h, w), s = x.shape[2:], block.scale
+    size, s = x.shape[2:], block.scale
     main = F.relu(block.main.conv(x))
-    up = F.relu(block.up.conv(resize(x, s * h, s * w)))
-    down = F.relu(block.down.conv(resize(x, math.ceil(h / s), math.ceil(w / s))))
-    windows = F.pixel_unshuffle(mean_and_max(up), s)
-    up_statistics = torch.stack([windows[:, : s * s].mean(1), windows[:, s * s :].amax(1)], 1)
-    down_statistics = F.interpolate(mean_and_max(down), size=(h, w), mode="nearest")
+    up = F.relu(block.up.conv(resize(x, *[s * side for side in size])))
+    down = F.relu(block.down.conv(resize(x, *[math.ceil(side / s) for side in size])))
+    down_statistics = F.interpolate(mean_and_max(down), size=size, mode="nearest")
     return block.restore(
         torch.sigmoid(block.main.mix(mean_and_max(main))) * main
-        + torch.sigmoid(block.up.mix(up_statistics)) * resize(up, h, w)
-        + torch.sigmoid(block.down.mix(down_statistics)) * resize(down, h, w)
+        + torch.sigmoid(block.up.mix(over_windows(mean_and_max(up), s))) * resize(up, *size)
+        + torch.sigmoid(block.down.mix(down_statistics)) * resize(down, *size)
     )
 
 
@@ -54,12 +77,11 @@ def rsam(block, x):
 
 
 def rcam(block, x):
-    h, w = x.shape[2:]
-    main, sub = x, resize(x, math.ceil(h / 2), math.ceil(w / 2))
+    main, sub = x, resize(x, *[math.ceil(side / 2) for side in x.shape[2:]])
     for main_conv, sub_conv in zip(block.main, block.sub, strict=True):
         main, sub = F.relu(main_conv(main)), F.relu(sub_conv(sub))
-    difference = block.restore(main - resize(sub, h, w))
-    return x * sigmoid(block, mlp(block.mlp, difference.mean((2, 3))))
+    difference = block.restore(main - resize(sub, *x.shape[2:]))
+    return x * sigmoid(block, mlp(block.mlp, difference.mean(space(x)), x))
 
 
 def rema(block, x):
@@ -71,16 +93,23 @@ def rema(block, x):
 
 
 def se(block, x):
-    return x * sigmoid(block, mlp(block.mlp, x.mean((2, 3))))
+    return x * sigmoid(block, mlp(block.mlp, x.mean(space(x)), x))
 
 
 def cbam(block, x):
-    y = x * sigmoid(block, mlp(block.mlp, x.mean((2, 3))) + mlp(block.mlp, x.amax((2, 3))))
+    y = x * sigmoid(block, mlp(block.mlp, x.mean(space(x)), x) + mlp(block.mlp, x.amax(space(x)), x))
     statistics = torch.cat([y.amax(1, keepdim=True), y.mean(1, keepdim=True)], 1)
     return y * sigmoid(block, norm(block.norm, block.conv(statistics)))
 
 
 def ca(block, x):
+    if x.ndim == 3:
+        return x * sigmoid(block, block.to_columns(F.hardswish(norm(block.norm, block.reduce(x)))))
+    if x.ndim == 5:
+        strips = torch.cat([x.mean((3, 4)), x.mean((2, 4)), x.mean((2, 3))], 2)[..., None, None]
+        slices, rows, columns = F.hardswish(norm(block.norm, block.reduce(strips))).split(x.shape[2:], 2)
+        y = x * sigmoid(block, block.to_slices(slices)) * sigmoid(block, block.to_rows(rows)).transpose(2, 3)
+        return y * sigmoid(block, block.to_columns(columns)).transpose(2, 4)
     h, w = x.shape[2:]
     strips = torch.cat([x.mean(3), x.mean(2)], 2)[..., None]
     rows, columns = F.hardswish(norm(block.norm, block.reduce(strips))).split([h, w], 2)
@@ -88,8 +117,8 @@ def ca(block, x):
 
 
 def bam(block, x):
-    channel = block.mlp.fc2(F.prelu(block.mlp.fc1(x.mean((2, 3))), block.mlp.act.weight))
-    return x * sigmoid(block, channel)[:, :, None, None] * sigmoid(block, block.conv(x.amax(1, keepdim=True)))
+    channel = block.mlp.fc2(F.prelu(block.mlp.fc1(x.mean(space(x))), block.mlp.act.weight))
+    return x * everywhere(sigmoid(block, channel), x) * sigmoid(block, block.conv(x.amax(1, keepdim=True)))
 
 
 def csam(block, x):
@@ -107,21 +136,21 @@ def ghost(block, x):
 
 
 def bottleneck_am(block, x):
-    channel = block.fc2(F.relu(norm(block.channel_norm, block.fc1(x.mean((2, 3))))))
+    channel = block.fc2(F.relu(norm(block.channel_norm, block.fc1(x.mean(space(x))))))
     spatial = x
     for layer, batch_norm in zip(block.convs, block.norms, strict=True):
         spatial = F.relu(norm(batch_norm, layer(spatial)))
-    gate = torch.sigmoid(channel[:, :, None, None] + block.to_map(spatial))
+    gate = torch.sigmoid(everywhere(channel, x) + block.to_map(spatial))
     return x * ((0.5 if block.identity else 1) + gate)
 
 
 def eca(block, x):
-    return x * sigmoid(block, block.conv(x.mean((2, 3))[:, None]))[:, 0, :, None, None]
+    return x * everywhere(sigmoid(block, block.conv(x.mean(space(x))[:, None]))[:, 0], x)
 
 
 def simam(block, x):
-    squares = (x - x.mean((2, 3), keepdim=True)) ** 2
-    variance = squares.sum((2, 3), keepdim=True) / max(x.shape[2] * x.shape[3] - 1, 1)
+    squares = (x - x.mean(space(x), keepdim=True)) ** 2
+    variance = squares.sum(space(x), keepdim=True) / max(math.prod(x.shape[2:]) - 1, 1)
     return blend(block, x, x * torch.sigmoid(squares / (4 * (variance + block.regulariser)) + 0.5))
 
 
@@ -130,18 +159,18 @@ def pa(block, x):
 
 
 def esa(block, x):
-    h, w = x.shape[2:]
+    size = x.shape[2:]
     reduced = block.reduce(x)
-    padded = reduced if min(h, w) >= 15 else F.pad(reduced, (0, max(15 - w, 0), 0, max(15 - h, 0)))
-    coarse = F.max_pool2d(block.strided(padded), 7, stride=3)
+    padded = reduced if min(size) >= 15 else F.pad(reduced, [n for side in size[::-1] for n in (0, max(15 - side, 0))])
+    coarse = MAX_POOL[x.ndim](block.strided(padded), 7, stride=3)
     coarse = block.coarse[2](F.relu(block.coarse[1](F.relu(block.coarse[0](coarse)))))
-    return x * sigmoid(block, block.restore(resize(coarse, h, w) + block.fine(reduced)))
+    return x * sigmoid(block, block.restore(resize(coarse, *size) + block.fine(reduced)))
 
 
 def cca(block, x):
-    mean = x.mean((2, 3), keepdim=True)
-    deviation = ((x - mean) ** 2).mean((2, 3)).clamp(min=1e-30).sqrt()
-    return x * sigmoid(block, mlp(block.mlp, mean.flatten(1) + deviation))
+    mean = x.mean(space(x), keepdim=True)
+    deviation = ((x - mean) ** 2).mean(space(x)).clamp(min=1e-30).sqrt()
+    return x * sigmoid(block, mlp(block.mlp, mean.flatten(1) + deviation, x))
 
 
 def triplet(block, x):
@@ -150,27 +179,42 @@ def triplet(block, x):
         pooled = torch.cat([rotated.amax(1, keepdim=True), rotated.mean(1, keepdim=True)], 1)
         return (rotated * sigmoid(block, norm(plane.norm, plane.conv(pooled)))).permute(order)
 
+    if x.ndim == 3:
+        return (branch(block.spatial, (0, 1, 2)) + branch(block.channel, (0, 2, 1))) / 2
+    if x.ndim == 5:
+        y = branch(block.spatial, (0, 1, 2, 3, 4)) + branch(block.channel_height_width, (0, 2, 1, 3, 4))
+        y = y + branch(block.depth_channel_width, (0, 3, 2, 1, 4))
+        return (y + branch(block.depth_height_channel, (0, 4, 2, 3, 1))) / 4
     spatial = branch(block.spatial, (0, 1, 2, 3))
     return (spatial + branch(block.channel_width, (0, 2, 1, 3)) + branch(block.height_channel, (0, 3, 2, 1))) / 3
 
 
+def gated_by_coordinates(x, layer):
+    if x.ndim == 3:
+        return x * torch.sigmoid(layer(x))
+    if x.ndim == 5:
+        strips = layer(torch.cat([x.mean((3, 4)), x.mean((2, 4)), x.mean((2, 3))], 2)[..., None, None])
+        slices, rows, columns = torch.sigmoid(strips).split(x.shape[2:], 2)
+        return x * slices * rows.transpose(2, 3) * columns.transpose(2, 4)
+    rows, columns = layer(torch.cat([x.mean(3), x.mean(2)], 2)[..., None]).split(x.shape[2:], 2)
+    return x * torch.sigmoid(rows) * torch.sigmoid(columns).transpose(2, 3)
+
+
 def ema(block, x):
-    n, c, h, w = x.shape
-    grouped = x.reshape(n * block.groups, c // block.groups, h, w)
-    strips = block.conv1(torch.cat([grouped.mean(3), grouped.mean(2)], 2)[..., None])
-    rows, columns = strips.split([h, w], 2)
-    gated = grouped * torch.sigmoid(rows) * torch.sigmoid(columns).transpose(2, 3)
+    n, c, *size = x.shape
+    grouped = x.reshape(n * block.groups, c // block.groups, *size)
+    gated = gated_by_coordinates(grouped, block.conv1)
     narrow = torch.group_norm(gated, c // block.groups, block.norm.weight, block.norm.bias)
     wide = block.conv3(grouped)
-    logits = narrow.mean((2, 3)).softmax(1)[:, None] @ wide.flatten(2)
-    logits = logits + wide.mean((2, 3)).softmax(1)[:, None] @ narrow.flatten(2)
-    return (grouped * sigmoid(block, logits).view(-1, 1, h, w)).reshape(x.shape)
+    logits = narrow.mean(space(x)).softmax(1)[:, None] @ wide.flatten(2)
+    logits = logits + wide.mean(space(x)).softmax(1)[:, None] @ narrow.flatten(2)
+    return (grouped * sigmoid(block, logits).view(-1, 1, *size)).reshape(x.shape)
 
 
 def gc(block, x):
-    weights = block.score(x.permute(0, 2, 3, 1)).flatten(1).softmax(1)
+    weights = block.score(x.permute(0, *space(x), 1)).flatten(1).softmax(1)
     context = (x.flatten(2) @ weights[:, :, None])[:, :, 0]
-    return x + block.mlp.fc2(F.relu(block.mlp.act[0](block.mlp.fc1(context))))[:, :, None, None]
+    return x + everywhere(block.mlp.fc2(F.relu(block.mlp.act[0](block.mlp.fc1(context)))), x)
 
 
 def lka(block, x):

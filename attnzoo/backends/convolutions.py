@@ -12,6 +12,8 @@ from attnzoo.backends.lazy import kernel_module
 from attnzoo.ops.dispatch import Form, record
 from attnzoo.ops.enlarged import convolve_enlarged
 
+_FUNCTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
+
 
 class Options(NamedTuple):
     """What a convolution that keeps the size is fused with."""
@@ -77,7 +79,7 @@ def plain(options: Options, x: Tensor, weight: Tensor, bias: Tensor | None) -> S
 
     def layer(y: Tensor) -> Tensor:
         groups, offsets = y.shape[1] // weight.shape[1], None if bias is None else bias.to(y.dtype)
-        return F.conv2d(y, weight.to(y.dtype), offsets, padding=weight.shape[2] // 2, groups=groups)
+        return _FUNCTIONS[y.ndim](y, weight.to(y.dtype), offsets, padding=weight.shape[2] // 2, groups=groups)
 
     if options.scale:
         return convolve_enlarged.reference(x, layer, options.scale)

@@ -4,15 +4,14 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
+
+from attnzoo.ops.layout import is_channels_last
 
 Shape = tuple[int, ...]
 
 DEPTH = 4
 """Loops inside a sample: channels and up to three spatial axes."""
-
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def divide_up(count: int, size: int) -> int:
@@ -21,18 +20,7 @@ def divide_up(count: int, size: int) -> int:
 
 def is_dense(x: Tensor) -> bool:
     """Whether `x` is contiguous or channels last."""
-    if x.ndim in _CHANNELS_LAST:
-        return x.is_contiguous() or x.is_contiguous(memory_format=_CHANNELS_LAST[x.ndim])
-    return x.is_contiguous() or x.movedim(1, -1).is_contiguous()
-
-
-def dense(x: Tensor, channels_last: bool) -> Tensor:
-    """`x` in the one format or the other."""
-    if not channels_last:
-        return x.contiguous()
-    if x.ndim in _CHANNELS_LAST:
-        return x.contiguous(memory_format=_CHANNELS_LAST[x.ndim])
-    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+    return x.is_contiguous() or is_channels_last(x)
 
 
 def dense_strides(shape: Sequence[int], channels_last: bool) -> Shape:

@@ -4,12 +4,13 @@ Every tensor has the map's rank and samples, and broadcasts against it. Arithmet
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from attnzoo.backends.loops import Shape, dense
+from attnzoo.backends.loops import Shape
+from attnzoo.ops.layout import dense
 
 MOST_TERMS, MOST_SUMS = 3, 2
 
@@ -75,6 +76,11 @@ class Passes(Protocol):
 def kinds_of(tensors: Sequence[Tensor | None]) -> Kinds:
     """All that a plan depends on."""
     return tuple([None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors])
+
+
+def filled(items: Sequence[Any], count: int) -> list[Any]:
+    """`items` in a kernel's `count` slots, with None in those left over."""
+    return [*items, *[None] * (count - len(items))]
 
 
 def exact_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from attnzoo.ops import layout, moments, resampling
 from attnzoo.ops.convolution import convolve, keeps_size, result_dtype
 from attnzoo.ops.dispatch import REWRITES, Form, Op
-from attnzoo.ops.gating import SPACE, mean
-from attnzoo.ops.safety import tensors_of
+from attnzoo.ops.gating import mean
+from attnzoo.ops.safety import Conv, tensors_of
 
 
 def _rewrite(op: Op[..., Any], **conditions: Any) -> Any:
@@ -20,19 +20,19 @@ def _rewrite(op: Op[..., Any], **conditions: Any) -> Any:
 
 def _outweighs_weights(x: Tensor) -> bool:
     """With few pixels, reordering the weights to match would cost more."""
-    return x.shape[0] * x.shape[2] * x.shape[3] >= x.shape[1] // 16
+    return x.numel() // x.shape[1] >= x.shape[1] // 16
 
 
-@_rewrite(layout.for_convolutions, devices={"cpu"}, worthwhile=_outweighs_weights)
+@_rewrite(layout.for_convolutions, devices={"cpu"}, takes=lambda x: x.ndim > 3, worthwhile=_outweighs_weights)
 def _channels_last(x: Tensor) -> Tensor:
     """The CPU library would reorder any other format at every layer."""
-    return x.contiguous(memory_format=torch.channels_last)
+    return layout.dense(x, True)
 
 
 @_rewrite(layout.broadcast_sum, takes=lambda like, a, b: like.stride(1) == 1, smallest=1 << 15)
 def _sum_channels_last(like: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """Torch would make the sum contiguous, and slow its product with a channels-last map."""
-    return (a.permute(0, 2, 3, 1).contiguous() + b.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+    return (a.movedim(1, -1).contiguous() + b.movedim(1, -1)).movedim(-1, 1)
 
 
 @_rewrite(moments.squared_difference, takes=lambda *_: not torch.is_grad_enabled(), smallest=1 << 17)
@@ -40,14 +40,14 @@ def _square_in_place(x: Tensor, other: Tensor) -> Tensor:
     return (x - other).square_()
 
 
-@_rewrite(resampling.pad_to, takes=lambda x, side: min(x.shape[2], x.shape[3]) >= side, smallest=1 << 15)
+@_rewrite(resampling.pad_to, takes=lambda x, side: min(x.shape[2:]) >= side, smallest=1 << 15)
 def _no_padding(x: Tensor, side: int) -> Tensor:
     return x
 
 
-def _mixes_few_values(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
+def _mixes_few_values(x: Tensor, layer: Conv, relu: bool = False) -> bool:
     """Strips and statistics, on which the CPU library spends longer preparing than multiplying."""
-    thin = x.shape[2] == 1 or x.shape[3] == 1 or x.shape[1] <= 2
+    thin = 1 in x.shape[2:] or x.shape[1] <= 2
     slow = x.shape[0] > 1 or result_dtype(x).itemsize == 2
     return thin and slow and not relu and layer.groups == 1 and keeps_size(layer, 1)
 
@@ -59,32 +59,35 @@ def _mixes_few_values(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
     smallest=512,
     compiles=False,
 )
-def _as_linear(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> Tensor:
+def _as_linear(x: Tensor, layer: Conv, relu: bool = False) -> Tensor:
     weight, bias = tensors_of(layer)
     return F.linear(x.movedim(1, -1).contiguous(), weight.flatten(1), bias).movedim(-1, 1)
 
 
-def _is_halved(fine: Tensor, coarse: Tensor, layer: nn.Conv2d) -> bool:
-    halved = coarse.shape[2] == (fine.shape[2] + 1) // 2 and coarse.shape[3] == (fine.shape[3] + 1) // 2
+def _is_halved(fine: Tensor, coarse: Tensor, layer: Conv) -> bool:
+    halved = list(coarse.shape[2:]) == [(side + 1) // 2 for side in fine.shape[2:]]
     return halved and keeps_size(layer, 1) and layer.groups == 1
 
 
 @_rewrite(resampling.mean_of_difference, takes=_is_halved)
-def _mean_first(fine: Tensor, coarse: Tensor, layer: nn.Conv2d) -> Tensor:
+def _mean_first(fine: Tensor, coarse: Tensor, layer: Conv) -> Tensor:
     """The spatial mean commutes with the resize and with a 1 × 1 convolution."""
-    height, width = fine.shape[2:]
-    if height % 2 or width % 2:
+    sides, space = fine.shape[2:], layout.space_of(fine)
+    if any(side % 2 for side in sides):
         weigh = _pixel_weights if torch.compiler.is_compiling() or not fine.is_cpu else _cached_pixel_weights
-        coarse = coarse * weigh(height, width, coarse.dtype, coarse.device)
-    difference = (mean(fine, SPACE) - mean(coarse, SPACE)).flatten(1)
+        coarse = coarse * weigh(sides, coarse.dtype, coarse.device)
+    difference = (mean(fine, space) - mean(coarse, space)).flatten(1)
     weight, bias = tensors_of(layer)
-    return F.linear(difference, weight.flatten(1), bias)[:, :, None, None]
+    return F.linear(difference, weight.flatten(1), bias)[(..., *(None,) * len(sides))]
 
 
-def _pixel_weights(height: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _pixel_weights(sides: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """How much each pixel of a halved map counts in the mean of its enlargement; 1 on average."""
     exact = torch.promote_types(dtype, torch.float32)
-    return (_axis_weights(height, exact, device)[:, None] * _axis_weights(width, exact, device)).to(dtype)
+    weights = _axis_weights(sides[0], exact, device)
+    for side in sides[1:]:
+        weights = weights[..., None] * _axis_weights(side, exact, device)
+    return weights.to(dtype)
 
 
 _cached_pixel_weights = functools.lru_cache(maxsize=32)(torch.inference_mode(False)(_pixel_weights))

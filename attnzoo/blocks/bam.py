@@ -5,16 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import Block, Device, gate_width
+from attnzoo.blocks.base import Block, Device, gate_width, odd
 from attnzoo.blocks.layers import MLP, Gate, conv, zero_if
 from attnzoo.ops.convolution import convolve
-from attnzoo.ops.gating import CHANNELS, SPACE, gated, mean_and_max, scale, shared
+from attnzoo.ops.gating import CHANNELS, gated, mean_and_max, scale, shared
+from attnzoo.ops.layout import space_of
 
 
 class BAM(Block):
     """A channel gate from spatial means beside a spatial gate from channel maxima.
 
-    `R` sets the MLP's width. For Park et al.'s BAM, see `BottleneckAM`.
+    `R` sets the MLP's width, and `kernel` the size of the spatial gate's convolution.
+    For Park et al.'s BAM, see `BottleneckAM`.
     """
 
     paper = "Wang et al. 2021, BAM: A Balanced Attention Mechanism for Single Image Super Resolution"
@@ -24,20 +26,22 @@ class BAM(Block):
         channels: int,
         *,
         R: float = 1 / 16,
+        kernel: int = 7,
+        spatial_dims: int = 2,
         identity: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(channels, identity, device)
+        super().__init__(channels, identity, device, spatial_dims)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         hidden = gate_width(channels, R)
         self.mlp = MLP(channels, hidden, identity, nn.PReLU(hidden, **factory), bias=False, **factory)
         self.channel_gate = Gate(identity)
-        self.conv = zero_if(identity, conv(1, 1, 7, bias=False, **factory))
+        self.conv = zero_if(identity, conv(1, 1, odd("kernel", kernel), bias=False, dims=spatial_dims, **factory))
         self.spatial_gate = Gate(identity)
 
     def forward(self, x: Tensor) -> Tensor:
         y = shared(self.check(x))
-        mean, peak = mean_and_max(y, SPACE, CHANNELS)
+        mean, peak = mean_and_max(y, space_of(x), CHANNELS)
         y = gated(y, self.channel_gate(self.mlp(mean)))
         return scale(y, self.spatial_gate(convolve(peak, self.conv)))

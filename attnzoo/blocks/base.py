@@ -2,13 +2,16 @@
 
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from attnzoo.blocks.choices import CHOICES, Choices, lone_record
 from attnzoo.blocks.records import differing_options
+from attnzoo.messages import unknown
+from attnzoo.ops.safety import Conv
 
 Device = torch.device | str | int | None
 
@@ -16,10 +19,11 @@ RANKS = frozenset({1, 2, 3})
 """The numbers of spatial axes that a map can have."""
 
 _IDENTITY_KEY = "identity_start"
+_SIDES = {1: "L", 2: "H, W", 3: "D, H, W", None: "..."}
 
 
 class Block(nn.Module):
-    """Maps an N × C × H × W tensor to a new one of the same shape, and never changes its input.
+    """Maps an N × C × … tensor with `spatial_dims` more axes to a new one of its shape, and never changes its input.
 
     With `identity=True` a block starts as an exact no-op. That changes the function that its
     weights stand for, so the state dict records it and weights load only into the same kind.
@@ -27,23 +31,33 @@ class Block(nn.Module):
 
     paper: ClassVar[str] = ""
     needs_grid: ClassVar[bool] = True
-    """Whether the block looks at neighbouring positions. If not, it also suits tokens that form no grid."""
+    """Whether the block looks at neighbouring positions. If not, it takes any rank, and tokens that form no grid."""
+    usual: ClassVar[dict[str, str | int]] = {}
+    """The options that go to `choose`, with the values that weights without a record of them were made with."""
+    spatial_dims = 2
 
-    def __init__(self, channels: int, identity: bool, device: Device) -> None:
+    def __init__(self, channels: int, identity: bool, device: Device, spatial_dims: int = 2) -> None:
         super().__init__()
         self.channels = positive_int("channels", channels)
+        self.spatial_dims = rank(spatial_dims)
         self.identity = flag("identity", identity)
         if identity:
             self.register_buffer(_IDENTITY_KEY, torch.ones((), dtype=torch.long, device=device))
 
+    def choose(self, **options: str | int) -> None:
+        """Have the state dict record these options, unless all are as usual."""
+        if options != self.usual:
+            self.add_module(CHOICES, Choices(type(self).__name__, options))
+
     def check(self, x: Tensor) -> Tensor:
-        """Return `x`, or raise if it is not a map with this block's channels."""
-        if type(x) is Tensor and not torch.jit.is_tracing() and x.ndim == 4:
+        """Return `x`, or raise if it is not a map with this block's channels and rank."""
+        dims = self.spatial_dims if self.needs_grid else None
+        if type(x) is Tensor and not torch.jit.is_tracing() and (x.ndim == dims + 2 if dims else x.ndim > 2):
             if x.shape[1] == self.channels:
                 return x
             if x.shape[1] == self._weights_channels():
                 self.follow_pruning(x.shape[1])
-        return _check_map(x, self.channels, type(self).__name__)
+        return _check_map(x, self.channels, type(self).__name__, dims)
 
     def follow_pruning(self, channels: int) -> None:
         """Take maps of `channels` from now on. A pruning tool resizes the layers, but does not know this count."""
@@ -54,7 +68,7 @@ class Block(nn.Module):
 
     def _weights_channels(self) -> int | None:
         """What the first layer takes, unless that is one or two pooled statistics."""
-        first = next((layer for layer in self.modules() if isinstance(layer, nn.Linear | nn.Conv2d)), None)
+        first = next((layer for layer in self.modules() if isinstance(layer, nn.Linear | Conv)), None)
         channels = first.in_features if isinstance(first, nn.Linear) else getattr(first, "in_channels", 0)
         return channels if channels > 2 else None
 
@@ -84,16 +98,19 @@ class Block(nn.Module):
         self.__dict__["_is_hf_initialized"] = done
 
     def extra_repr(self) -> str:
-        return f"{self.channels}, identity=True" if self.identity else str(self.channels)
+        dims = "" if self.spatial_dims == 2 else f", spatial_dims={self.spatial_dims}"
+        return f"{self.channels}{dims}{', identity=True' if self.identity else ''}"
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *rest)
+        name, errors = prefix.rstrip(".") or type(self).__name__, rest[-1]  # these are raised with strict=False too
+        if problem := lone_record(name, self._modules.get(CHOICES), self.usual, state_dict, prefix):
+            errors.append(problem)
         saved_as_identity = prefix + _IDENTITY_KEY in state_dict
         if saved_as_identity != self.identity and any(key.startswith(prefix) for key in state_dict):
-            errors = rest[-1]  # unlike unexpected keys, these are raised with strict=False too
             # An injected block's record would have told the two apart.
             may_be_partial = "attnzoo." in prefix or any(isinstance(v, nn.Parameter) for v in state_dict.values())
-            errors.append(_other_start(prefix.rstrip(".") or type(self).__name__, self.identity, may_be_partial))
+            errors.append(_other_start(name, self.identity, may_be_partial))
 
 
 def _other_start(block: str, identity: bool, may_be_partial: bool) -> str:
@@ -117,12 +134,19 @@ def _layers_first(module: nn.Module) -> Iterator[nn.Module]:
 _RESET = Block.reset_parameters
 
 
-def _check_map(x: Tensor, channels: int, block: str) -> Tensor:
-    if type(x) is not Tensor and not isinstance(x, Tensor):
-        raise TypeError(f"{block} expects a tensor of shape (N, {channels}, H, W), got {type(x).__name__}.")
-    if not torch.jit.is_tracing() and (x.ndim != 4 or x.shape[1] != channels):
-        problem = f"4 dimensions, got {x.ndim}" if x.ndim != 4 else f"{channels} channels, got {x.shape[1]}"
-        raise ValueError(f"{block} expects {problem}: pass (N, {channels}, H, W), not {tuple(x.shape)}.")
+def _check_map(x: Tensor, channels: int, block: str, dims: int | None = 2) -> Tensor:
+    if isinstance(x, Tensor) and torch.jit.is_tracing():
+        return x
+    wanted = f"(N, {channels}, {_SIDES[dims]})"
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{block} expects a tensor of shape {wanted}, got {type(x).__name__}.")
+    remedy = f"pass {wanted}, not {tuple(x.shape)}"
+    if x.ndim != dims + 2 if dims else x.ndim < 3:
+        other = f", or build the block with spatial_dims={x.ndim - 2}" if x.ndim - 2 in RANKS else ""
+        count = dims + 2 if dims else "at least 3"
+        raise ValueError(f"{block} expects {count} dimensions, got {x.ndim}: {remedy}{other}.")
+    if x.shape[1] != channels:
+        raise ValueError(f"{block} expects {channels} channels, got {x.shape[1]}: {remedy}.")
     return x
 
 
@@ -141,6 +165,34 @@ def positive_number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be a positive finite number, got {value!r}.")
     return float(value)
+
+
+def odd(name: str, value: Any) -> int:
+    """`value`, if it is a kernel size that has a centre."""
+    if positive_int(name, value) % 2 == 0:
+        raise ValueError(f"{name} must be odd, got {value}.")
+    return int(value)
+
+
+def one_of(name: str, value: Any, known: Collection[str]) -> str:
+    """`value`, if it is among the `known` names."""
+    if not isinstance(value, str) or value not in known:
+        raise ValueError(unknown(name, value, known))
+    return value
+
+
+def fraction(name: str, value: Any) -> float:
+    """`value`, if it is a number from 0 to 1."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be a number from 0 to 1, got {value!r}.")
+    return float(value)
+
+
+def refuse_unused(because: str, **options: tuple[object, object]) -> None:
+    """Raise if one of `options`, each a value and its default, was set for a layer that `because` drops."""
+    for name, (value, default) in options.items():
+        if value != default:
+            raise ValueError(f"{name}={value!r} is for a layer that {because} drops. Omit one of the two.")
 
 
 def rank(value: Any) -> int:

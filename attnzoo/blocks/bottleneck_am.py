@@ -1,26 +1,34 @@
 """Bottleneck attention, the other "BAM"."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import Block, Device, gate_width, positive_int
-from attnzoo.blocks.layers import Gate, conv, normalize, zero_if
+from attnzoo.blocks.base import (
+    Block,
+    Device,
+    gate_width,
+    one_of,
+    positive_int,
+)
+from attnzoo.blocks.layers import Gate, batch_norm, conv, normalize, zero_if
 from attnzoo.blocks.records import Recorded
 from attnzoo.ops.convolution import convolve
-from attnzoo.ops.gating import SPACE
-from attnzoo.ops.layout import broadcast_sum
+from attnzoo.ops.layout import broadcast_sum, space_of
 
 
 class BottleneckAM(Block, Recorded):
     """x · (1 + σ(channel branch + spatial branch)).
 
-    The branches are added, as in the paper; the authors' code multiplies them. `R` sets both
-    branches' width, and `dilation` that of the spatial branch's two 3 × 3 convolutions.
+    The branches are added, as in the paper; `combine="product"` multiplies them, as the authors' code
+    does. `R` sets both branches' width. The spatial one has `depth` convolutions of size 3 with
+    `dilation`. `momentum` is for every BatchNorm.
     """
 
     paper = "Park et al. 2018, BAM: Bottleneck Attention Module"
+    usual: ClassVar = {"combine": "sum"}
+    multiplies = False
 
     def __init__(
         self,
@@ -28,29 +36,38 @@ class BottleneckAM(Block, Recorded):
         *,
         R: float = 1 / 16,
         dilation: int = 4,
+        depth: int = 2,
+        combine: str = "sum",
+        momentum: float = 0.1,
+        spatial_dims: int = 2,
         identity: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(channels, identity, device)
+        super().__init__(channels, identity, device, spatial_dims)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        layer = {"dims": spatial_dims, **factory}
         hidden, dilation = gate_width(channels, R), positive_int("dilation", dilation)
+        self.multiplies = one_of("combine", combine, ("sum", "product")) == "product"
         self.fc1 = nn.Linear(channels, hidden, **factory)
-        self.channel_norm = nn.BatchNorm1d(hidden, **factory)
-        self.fc2 = zero_if(identity, nn.Linear(hidden, channels, **factory))
-        dilated = (conv(hidden, hidden, 3, dilation, **factory) for _ in range(2))
-        self.convs = nn.ModuleList([conv(channels, hidden, 1, **factory), *dilated])
-        self.norms = nn.ModuleList(nn.BatchNorm2d(hidden, **factory) for _ in self.convs)
-        self.to_map = zero_if(identity, conv(hidden, 1, 1, **factory))
+        self.channel_norm = batch_norm(hidden, momentum, dims=1, **factory)
+        # Two factors at zero would give each other no gradient.
+        self.fc2 = zero_if(identity and not self.multiplies, nn.Linear(hidden, channels, **factory))
+        dilated = (conv(hidden, hidden, 3, dilation, **layer) for _ in range(positive_int("depth", depth)))
+        self.convs = nn.ModuleList([conv(channels, hidden, 1, **layer), *dilated])
+        self.norms = nn.ModuleList(batch_norm(hidden, momentum, **layer) for _ in self.convs)
+        self.to_map = zero_if(identity, conv(hidden, 1, 1, **layer))
         self.gate = Gate(identity)
+        self.choose(combine=combine)
 
     def record(self) -> dict[str, Any]:
         return {"dilation": self.convs[1].dilation[0]}  # type: ignore[index]
 
     def forward(self, x: Tensor) -> Tensor:
-        channel = self.fc2(normalize(self.channel_norm, self.fc1(self.check(x).mean(SPACE))).relu())
-        spatial = x
+        channel = self.fc2(normalize(self.channel_norm, self.fc1(self.check(x).mean(space_of(x)))).relu())
+        channel, spatial = channel[(..., *(None,) * self.spatial_dims)], x
         for layer, norm in zip(self.convs, self.norms, strict=True):
             spatial = normalize(norm, convolve(spatial, layer)).relu()
-        y = x * (1 + self.gate(broadcast_sum(x, channel[:, :, None, None], self.to_map(spatial))))
+        spatial = self.to_map(spatial)
+        y = x * (1 + self.gate(channel * spatial if self.multiplies else broadcast_sum(x, channel, spatial)))
         return y / 2 if self.identity else y

@@ -1,45 +1,63 @@
 """Coordinate attention."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from attnzoo.blocks.base import Block, Device, elastic_width
-from attnzoo.blocks.layers import Gate, conv, normalize, zero_if
+from attnzoo.blocks.base import (
+    Block,
+    Device,
+    elastic_width,
+)
+from attnzoo.blocks.layers import Gate, activation, batch_norm, conv, normalize, zero_if
+from attnzoo.blocks.strips import gate_by_strips, pool_strips, split_strips, turned
 from attnzoo.ops.convolution import convolve
-from attnzoo.ops.gating import COLUMNS, ROWS, gated, means, scale, shared
+from attnzoo.ops.gating import shared
+
+_NAMES = (("to_slices", "slice_gate"), ("to_rows", "row_gate"), ("to_columns", "column_gate"))
+"""Of each axis's last layer and gate. A map with fewer axes has the last ones."""
 
 
 class CA(Block):
-    """Gates each channel by row and by column. `R` sets the shared layer's width, at least 8."""
+    """Gates each channel along each axis: by row, by column and, in a volume, by slice.
+
+    `R` sets the shared layer's width, at least 8. `momentum` and `act` are for its BatchNorm and activation.
+    """
 
     paper = "Hou et al. 2021, Coordinate Attention for Efficient Mobile Network Design"
+    usual: ClassVar = {"act": "hard_swish", "gate": "sigmoid"}
 
     def __init__(
         self,
         channels: int,
         *,
         R: float = 1 / 32,
+        act: str = "hard_swish",
+        gate: str = "sigmoid",
+        momentum: float = 0.1,
+        spatial_dims: int = 2,
         identity: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(channels, identity, device)
-        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        super().__init__(channels, identity, device, spatial_dims)
+        layer: dict[str, Any] = {"dims": spatial_dims, "device": device, "dtype": dtype}
         hidden = elastic_width(channels, R, minimum=8)
-        self.reduce = conv(channels, hidden, 1, **factory)
-        self.norm = nn.BatchNorm2d(hidden, **factory)
-        self.act = nn.Hardswish()
-        self.to_rows = zero_if(identity, conv(hidden, channels, 1, **factory))
-        self.to_columns = zero_if(identity, conv(hidden, channels, 1, **factory))
-        self.row_gate = Gate(identity)
-        self.column_gate = Gate(identity)
+        self.reduce = conv(channels, hidden, 1, **layer)
+        self.norm = batch_norm(hidden, momentum, **layer)
+        self.act = activation(act)
+        for head, _ in _NAMES[-spatial_dims:]:
+            self.add_module(head, zero_if(identity, conv(hidden, channels, 1, **layer)))
+        for _, name in _NAMES[-spatial_dims:]:
+            self.add_module(name, Gate(identity, gate))
+        self.choose(act=act, gate=gate)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = shared(self.check(x))
-        rows, columns = means(y, COLUMNS, ROWS)
-        strips = convolve(torch.cat([rows, columns.transpose(2, 3)], 2), self.reduce)
-        rows, columns = self.act(normalize(self.norm, strips)).split([x.shape[2], x.shape[3]], 2)
-        y = gated(y, self.row_gate(convolve(rows, self.to_rows)))
-        return scale(y, self.column_gate(convolve(columns.transpose(2, 3), self.to_columns)))
+        y, dims = shared(self.check(x)), self.spatial_dims
+        strips = self.act(normalize(self.norm, convolve(pool_strips(x, y, dims, along=2), self.reduce)))
+        gates = []
+        for index, strip in enumerate(split_strips(x, strips, dims, along=2)):
+            head, gate = _NAMES[index - dims]
+            gates.append(getattr(self, gate)(convolve(turned(strip, 2, 2 + index), getattr(self, head))))
+        return gate_by_strips(y, gates)

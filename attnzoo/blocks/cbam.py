@@ -1,42 +1,79 @@
 """Convolutional block attention."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import Block, Device, gate_width
-from attnzoo.blocks.layers import MLP, Gate, conv, normalize, zero_if
+from attnzoo.blocks.base import (
+    Block,
+    Device,
+    flag,
+    gate_width,
+    odd,
+    refuse_unused,
+)
+from attnzoo.blocks.layers import MLP, Gate, activation, batch_norm, conv, normalize, zero_if
 from attnzoo.ops.convolution import convolve
-from attnzoo.ops.gating import CHANNELS, SPACE, gated, mean_and_max, scale, shared
+from attnzoo.ops.gating import CHANNELS, gated, mean_and_max, scale, shared
+from attnzoo.ops.layout import space_of
 
 
 class CBAM(Block):
-    """A channel gate from spatial means and maxima, then a spatial gate. `R` sets the MLP's width."""
+    """A channel gate from spatial means and maxima, then a spatial gate.
+
+    `R`, `act` and `bias` are for the MLP. `kernel` is the size of the spatial gate's convolution,
+    and `momentum` is for the BatchNorm after it, which `norm=False` drops. `spatial=False` leaves
+    the channel gate alone.
+    """
 
     paper = "Woo et al. 2018, CBAM: Convolutional Block Attention Module"
+    usual: ClassVar = {"act": "relu", "gate": "sigmoid"}
 
     def __init__(
         self,
         channels: int,
         *,
         R: float = 1 / 16,
+        kernel: int = 7,
+        act: str = "relu",
+        gate: str = "sigmoid",
+        bias: bool = True,
+        norm: bool = True,
+        momentum: float = 0.1,
+        spatial: bool = True,
+        spatial_dims: int = 2,
         identity: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(channels, identity, device)
+        super().__init__(channels, identity, device, spatial_dims)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
-        self.mlp = MLP(channels, gate_width(channels, R), identity, **factory)
-        self.channel_gate = Gate(identity)
-        self.conv = conv(2, 1, 7, bias=False, **factory)
-        # Not the convolution: the norm would blow its first small update up to unit variance.
-        self.norm = zero_if(identity, nn.BatchNorm2d(1, **factory))
-        self.spatial_gate = Gate(identity)
+        layer = {"dims": spatial_dims, **factory}
+        self.mlp = MLP(channels, gate_width(channels, R), identity, activation(act), bias=flag("bias", bias), **factory)
+        self.channel_gate = Gate(identity, gate)
+        self.choose(act=act, gate=gate)
+        self.conv: nn.Module | None = None
+        self.norm: nn.Module | None = None
+        if not flag("spatial", spatial):
+            refuse_unused("spatial=False", kernel=(kernel, 7), norm=(norm, True), momentum=(momentum, 0.1))
+            return
+        # With a norm, only that starts at zero: it would blow the convolution's first update up to unit variance.
+        self.conv = zero_if(identity and not norm, conv(2, 1, odd("kernel", kernel), bias=False, **layer))
+        if flag("norm", norm):
+            self.norm = zero_if(identity, batch_norm(1, momentum, **layer))
+        else:
+            refuse_unused("norm=False", momentum=(momentum, 0.1))
+        self.spatial_gate = Gate(identity, gate)
 
     def forward(self, x: Tensor) -> Tensor:
         y = shared(self.check(x))
-        mean, peak = mean_and_max(y, SPACE)
-        y = gated(y, self.channel_gate(self.mlp(mean) + self.mlp(peak)))
+        mean, peak = mean_and_max(y, space_of(x))
+        by_channel = self.channel_gate(self.mlp(mean) + self.mlp(peak))
+        spatial, norm = self.conv, self.norm
+        if spatial is None:
+            return scale(y, by_channel)
+        y = gated(y, by_channel)
         mean, peak = mean_and_max(y, CHANNELS)
-        return scale(y, self.spatial_gate(normalize(self.norm, convolve(torch.cat([peak, mean], 1), self.conv))))
+        logits = convolve(torch.cat([peak, mean], 1), spatial)
+        return scale(y, self.spatial_gate(logits if norm is None else normalize(norm, logits)))

@@ -5,16 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnzoo.blocks.base import Block, Device, flag, gate_width
+from attnzoo.blocks.base import Block, Device, flag, gate_width, odd, refuse_unused
 from attnzoo.blocks.layers import MLP, Gate, conv, zero_if
 from attnzoo.ops.convolution import convolve
-from attnzoo.ops.gating import CHANNELS, SPACE, gated, mean, mean_and_max, scale, shared
+from attnzoo.ops.gating import CHANNELS, gated, mean, mean_and_max, scale, shared
+from attnzoo.ops.layout import space_of
 
 
 class CSAM(Block):
     """SE, then a spatial gate from channel means and maxima.
 
-    `R` sets the MLP's width. `channel=False` leaves the spatial gate alone, as in GRAN's ablation.
+    `R` sets the MLP's width, and `kernel` the size of the spatial gate's convolution.
+    `channel=False` leaves the spatial gate alone, as in GRAN's ablation.
     """
 
     paper = "GRAN: Ghost Residual Attention Network for Single Image Super Resolution"
@@ -24,24 +26,26 @@ class CSAM(Block):
         channels: int,
         *,
         R: float = 1 / 16,
+        kernel: int = 7,
         channel: bool = True,
+        spatial_dims: int = 2,
         identity: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(channels, identity, device)
+        super().__init__(channels, identity, device, spatial_dims)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         self.mlp: MLP | None = None
         if flag("channel", channel):
             self.mlp = MLP(channels, gate_width(channels, R), identity, **factory)
             self.channel_gate = Gate(identity)
-        elif R != 1 / 16:
-            raise ValueError(f"R={R!r} sets the width of the channel gate, which channel=False drops. Omit one.")
-        self.conv = zero_if(identity, conv(2, 1, 7, **factory))
+        else:
+            refuse_unused("channel=False", R=(R, 1 / 16))
+        self.conv = zero_if(identity, conv(2, 1, odd("kernel", kernel), dims=spatial_dims, **factory))
         self.spatial_gate = Gate(identity)
 
     def forward(self, x: Tensor) -> Tensor:
         y = shared(self.check(x))
         if self.mlp is not None:
-            y = gated(y, self.channel_gate(self.mlp(mean(y, SPACE))))
+            y = gated(y, self.channel_gate(self.mlp(mean(y, space_of(x)))))
         return scale(y, self.spatial_gate(convolve(torch.cat(mean_and_max(y, CHANNELS), 1), self.conv)))

@@ -1,13 +1,15 @@
 """Efficient channel attention."""
 
 import math
+from typing import ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from attnzoo.blocks.base import Block, Device, positive_int
-from attnzoo.blocks.layers import Gate, zero_if
-from attnzoo.ops.gating import SPACE, mean, scale, shared
+from attnzoo.blocks.base import Block, Device, odd
+from attnzoo.blocks.layers import Gate, conv, zero_if
+from attnzoo.ops.gating import mean, scale, shared
+from attnzoo.ops.layout import space_of
 
 
 class ECA(Block):
@@ -18,25 +20,26 @@ class ECA(Block):
 
     paper = "Wang et al. 2020, ECA-Net: Efficient Channel Attention"
     needs_grid = False
+    usual: ClassVar = {"gate": "sigmoid"}
 
     def __init__(
         self,
         channels: int,
         *,
         kernel: int | None = None,
+        gate: str = "sigmoid",
+        spatial_dims: int = 2,
         identity: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(channels, identity, device)
-        kernel = int((math.log2(channels) + 1) / 2) | 1 if kernel is None else positive_int("kernel", kernel)
-        if kernel % 2 == 0:
-            raise ValueError(f"kernel must be odd, got {kernel}.")
-        layer = nn.Conv1d(1, 1, kernel, padding=kernel // 2, bias=False, device=device, dtype=dtype)
-        self.conv = zero_if(identity, layer)
-        self.channel_gate = Gate(identity)
+        super().__init__(channels, identity, device, spatial_dims)
+        kernel = int((math.log2(channels) + 1) / 2) | 1 if kernel is None else odd("kernel", kernel)
+        self.conv = zero_if(identity, conv(1, 1, kernel, bias=False, dims=1, device=device, dtype=dtype))
+        self.channel_gate = Gate(identity, gate)
+        self.choose(gate=gate)
 
     def forward(self, x: Tensor) -> Tensor:
         y = shared(self.check(x))
-        means = mean(y, SPACE)
+        means = mean(y, space_of(x))
         return scale(y, self.channel_gate(self.conv(means.view(-1, 1, self.channels)).view(means.shape)))

@@ -3,17 +3,21 @@
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 
 from attnzoo.blocks.base import Block, Device, positive_int
 from attnzoo.blocks.layers import Gate, conv, zero_if
+from attnzoo.blocks.strips import gate_by_strips, pool_strips, split_strips, turned
 from attnzoo.ops.convolution import convolve
-from attnzoo.ops.gating import COLUMNS, ROWS, SPACE, gated, means, scale, shared
-from attnzoo.ops.layout import laid_out_like
+from attnzoo.ops.gating import scale, shared
+from attnzoo.ops.layout import laid_out_like, space_of
+
+torch.fx.wrap("rearrange")  # einops takes no stand-in for a tensor
 
 
 class EMA(Block):
-    """A spatial gate for each group of channels, from a 1 × 1 and a 3 × 3 branch that weight each other.
+    """A spatial gate for each group of channels, from branches with kernels of 1 and 3 that weight each other.
 
     `groups` must divide C. The default is the paper's 32, or the largest divisor below it.
     """
@@ -25,38 +29,45 @@ class EMA(Block):
         channels: int,
         *,
         groups: int | None = None,
+        spatial_dims: int = 2,
         identity: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(channels, identity, device)
+        super().__init__(channels, identity, device, spatial_dims)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         if groups is None:
             groups = next(count for count in range(32, 0, -1) if channels % count == 0)
         if channels % positive_int("groups", groups):
             raise ValueError(f"groups must divide the {channels} channels, got {groups}.")
         self.groups, self.width = groups, channels // groups
-        self.conv1 = conv(self.width, self.width, 1, **factory)
+        self.conv1 = conv(self.width, self.width, 1, dims=spatial_dims, **factory)
         self.norm = zero_if(identity, nn.GroupNorm(self.width, self.width, **factory))
-        self.conv3 = zero_if(identity, conv(self.width, self.width, 3, **factory))
+        self.conv3 = zero_if(identity, conv(self.width, self.width, 3, dims=spatial_dims, **factory))
         self.gate = Gate(identity)
 
     def forward(self, x: Tensor) -> Tensor:
-        samples, height, width = self.check(x).shape[0], x.shape[2], x.shape[3]
-        grouped = x.reshape(-1, self.width, height, width).contiguous()
+        dims, last = self.spatial_dims, self.spatial_dims + 1
+        grouped = rearrange(self.check(x), "n (g c) ... -> (n g) c ...", g=self.groups).contiguous()
         y = shared(grouped)
-        rows, columns = means(y, COLUMNS, ROWS)
-        strips = convolve(torch.cat([rows.transpose(2, 3), columns], 3), self.conv1).sigmoid()
-        rows, columns = strips.split([height, width], 3)
-        narrow = scale(gated(y, rows.transpose(2, 3)), columns)
-        # Not the layer's forward, which refuses a lone pixel.
-        narrow = torch.group_norm(narrow, self.width, self.norm.weight, self.norm.bias, self.norm.eps)
+        strips = split_strips(x, convolve(pool_strips(grouped, y, dims, last), self.conv1).sigmoid(), dims, last)
+        narrow = gate_by_strips(y, [turned(strip, last, axis) for axis, strip in enumerate(strips, 2)])
+        narrow = _group_norm(self.norm, narrow)
         wide = convolve(grouped, self.conv3)
-        logits = _weighted_by(narrow, wide) + _weighted_by(wide, narrow)
-        gate = self.gate(logits.view(samples, self.groups, height, width))
-        return laid_out_like(x, scale(y, gate.view(-1, 1, height, width)).view(x.shape))
+        logits = (_weighted_by(narrow, wide) + _weighted_by(wide, narrow)).unflatten(2, x.shape[2:])
+        gate = self.gate(rearrange(logits, "(n g) 1 ... -> n g ...", g=self.groups))
+        return laid_out_like(x, scale(y, rearrange(gate, "n g ... -> (n g) 1 ...")).view(x.shape))
+
+
+def _group_norm(norm: nn.GroupNorm, x: Tensor) -> Tensor:
+    """`norm(x)`, which itself refuses a lone position."""
+    if not isinstance(x, Tensor) or torch.jit.is_tracing():  # the graph must take other sizes
+        return torch.group_norm(x, norm.num_groups, norm.weight, norm.bias, norm.eps)
+    if x.numel() == x.shape[1]:  # a copy beside it changes no statistic
+        return norm(torch.cat([x, x], 2))[:, :, :1]
+    return norm(x)
 
 
 def _weighted_by(source: Tensor, features: Tensor) -> Tensor:
     """The channels of `features`, summed with the softmax of those of `source`."""
-    return source.mean(SPACE).softmax(1).unsqueeze(1).to(features.dtype) @ features.flatten(2)
+    return source.mean(space_of(source)).softmax(1).unsqueeze(1).to(features.dtype) @ features.flatten(2)

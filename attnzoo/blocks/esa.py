@@ -8,14 +8,16 @@ from torch import Tensor, nn
 
 from attnzoo.blocks.base import Block, Device, gate_width
 from attnzoo.blocks.layers import Gate, conv, zero_if
-from attnzoo.ops.convolution import convolve
+from attnzoo.ops.convolution import call, convolve
 from attnzoo.ops.resampling import pad_to, resize
+
+_MAX_POOLS = (F.max_pool1d, F.max_pool2d, F.max_pool3d)
 
 
 class ESA(Block):
     """A gate with a wide view, computed at about a sixth of the resolution. `R` sets its width.
 
-    A map under 15 × 15 is padded with zeros to that size before the strided convolution.
+    A side under 15 is padded with zeros to that size before the strided convolution.
     """
 
     paper = "Liu et al. 2020, Residual Feature Distillation Network"
@@ -25,23 +27,24 @@ class ESA(Block):
         channels: int,
         *,
         R: float = 1 / 4,
+        spatial_dims: int = 2,
         identity: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(channels, identity, device)
-        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        super().__init__(channels, identity, device, spatial_dims)
+        layer: dict[str, Any] = {"dims": spatial_dims, "device": device, "dtype": dtype}
         hidden = gate_width(channels, R)
-        self.reduce = conv(channels, hidden, 1, **factory)
-        self.strided = nn.Conv2d(hidden, hidden, 3, stride=2, **factory)
-        self.coarse = nn.ModuleList(conv(hidden, hidden, 3, **factory) for _ in range(3))
-        self.fine = conv(hidden, hidden, 1, **factory)
-        self.restore = zero_if(identity, conv(hidden, channels, 1, **factory))
+        self.reduce = conv(channels, hidden, 1, **layer)
+        self.strided = conv(hidden, hidden, 3, stride=2, padding=0, **layer)
+        self.coarse = nn.ModuleList(conv(hidden, hidden, 3, **layer) for _ in range(3))
+        self.fine = conv(hidden, hidden, 1, **layer)
+        self.restore = zero_if(identity, conv(hidden, channels, 1, **layer))
         self.gate = Gate(identity)
 
     def forward(self, x: Tensor) -> Tensor:
-        reduced = convolve(self.check(x), self.reduce)
-        coarse = F.max_pool2d(self.strided(pad_to(reduced, 15)), 7, stride=3)
-        coarse = self.coarse[2](self.coarse[1](self.coarse[0](coarse).relu()).relu())
+        reduced, (first, second, third) = convolve(self.check(x), self.reduce), self.coarse
+        coarse = _MAX_POOLS[self.spatial_dims - 1](self.strided(pad_to(reduced, 15)), 7, stride=3)
+        coarse = call(call(call(coarse, first).relu(), second).relu(), third)
         features = convolve(reduced, self.fine) + resize(coarse, x.shape[2:])
         return x * self.gate(convolve(features, self.restore))

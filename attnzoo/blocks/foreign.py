@@ -11,6 +11,8 @@ from attnzoo.blocks.layers import Blend
 class Blended(Block):
     """x + α(inner(x) − x), with α learned from 0."""
 
+    needs_grid = False  # `inner` checks the rank
+
     def __init__(self, channels: int, inner: nn.Module, **factory: Any) -> None:
         super().__init__(channels, True, factory.get("device"))
         self.inner = inner

@@ -1,37 +1,68 @@
 """Global context."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import Block, Device, gate_width
-from attnzoo.blocks.layers import MLP, Reported
+from attnzoo.blocks.base import (
+    Block,
+    Device,
+    gate_width,
+    one_of,
+)
+from attnzoo.blocks.layers import MLP, Gate, Reported
 
 
 class GC(Block):
-    """x + MLP(attention-pooled x), with LayerNorm inside the MLP. `R` sets the MLP's width."""
+    """x + MLP(attention-pooled x), with LayerNorm inside the MLP. `R` sets the MLP's width.
+
+    `fusion="scale"` multiplies x by σ of the MLP's result instead.
+    """
 
     paper = "Cao et al. 2019, GCNet: Non-local Networks Meet Squeeze-Excitation Networks and Beyond"
     needs_grid = False
+    usual: ClassVar = {"fusion": "add"}
+    scales = False
 
     def __init__(
         self,
         channels: int,
         *,
         R: float = 1 / 16,
+        fusion: str = "add",
+        spatial_dims: int = 2,
         identity: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(channels, identity, device)
+        super().__init__(channels, identity, device, spatial_dims)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         hidden = gate_width(channels, R)
         self.score = nn.Linear(channels, 1, **factory)
         self.pooling = Reported()
         self.mlp = MLP(channels, hidden, identity, nn.Sequential(nn.LayerNorm(hidden, **factory), nn.ReLU()), **factory)
+        self.scales = one_of("fusion", fusion, ("add", "scale")) == "scale"
+        if self.scales:
+            self.channel_gate = Gate(identity)
+        self.choose(fusion=fusion)
 
     def forward(self, x: Tensor) -> Tensor:
-        weights = self.score(self.check(x).permute(0, 2, 3, 1)).flatten(1).softmax(1)
-        self.pooling(weights.view(-1, 1, x.shape[2], x.shape[3]))
-        return x + self.mlp((x.flatten(2) @ weights.to(x.dtype).unsqueeze(2)).unsqueeze(3))
+        weights = self.score(self.check(x).movedim(1, -1)).flatten(1).softmax(1)
+        self.pooling(weights.view(_with_channels(x.shape, 1)))
+        context = self.mlp((x.flatten(2) @ weights.to(x.dtype).unsqueeze(2)).view(_pooled(x.shape)))
+        return x * self.channel_gate(context) if self.scales else x + context
+
+
+def _with_channels(shape: Sequence[int], channels: int) -> tuple[int, ...]:
+    return (shape[0], channels, *shape[2:])
+
+
+def _pooled(shape: Sequence[int]) -> tuple[int, ...]:
+    return (shape[0], shape[1], *(1,) * (len(shape) - 2))
+
+
+# torch.fx learns a rank only when its graph runs.
+torch.fx.wrap("_with_channels")
+torch.fx.wrap("_pooled")

@@ -1,26 +1,30 @@
 """The Ghost module: a cheap stand-in for a convolution."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import Block, Device, flag, positive_int
-from attnzoo.blocks.layers import Blend, conv, normalize
+from attnzoo.blocks.base import Block, Device, flag, positive_int, refuse_unused
+from attnzoo.blocks.layers import Activation, Blend, activation, batch_norm, conv, normalize
 from attnzoo.blocks.records import Recorded
 from attnzoo.ops.convolution import convolve
+from attnzoo.ops.layout import laid_out_like
 
 
 class Ghost(Block, Recorded):
-    """A 1 × 1 convolution makes some channels; one depthwise convolution per kernel size makes the rest.
+    """A pointwise convolution makes some channels; one depthwise convolution per kernel size makes the rest.
 
     The default is GRAN's module. `kernels=(3,), norm=True` is GhostNet's: no biases, and BatchNorm
-    and ReLU after each convolution. `out_channels` and `stride` change the output's shape as they
-    would a convolution's.
+    with `momentum` and `act` after each convolution. `out_channels` and `stride` change the output's
+    shape as they would a convolution's.
     """
 
     paper = "Han et al. 2020, GhostNet: More Features from Cheap Operations"
+    usual: ClassVar = {"act": "relu"}
+    act: Activation | None = None
+    """None for a ReLU, which can work in place."""
 
     def __init__(
         self,
@@ -30,12 +34,16 @@ class Ghost(Block, Recorded):
         kernels: Sequence[int] = (3, 5),
         stride: int = 1,
         norm: bool = False,
+        act: str = "relu",
+        momentum: float = 0.1,
+        spatial_dims: int = 2,
         identity: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(channels, identity, device)
+        super().__init__(channels, identity, device, spatial_dims)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        layer = {"dims": spatial_dims, **factory}
         out_channels = channels if out_channels is None else positive_int("out_channels", out_channels)
         stride, bias = positive_int("stride", stride), not flag("norm", norm)
         if not isinstance(kernels, Sequence) or any(positive_int("a kernel", size) % 2 == 0 for size in kernels):
@@ -44,17 +52,21 @@ class Ghost(Block, Recorded):
             raise ValueError(
                 f"identity=True needs out_channels={channels} and stride=1, got {out_channels} and {stride}."
             )
+        if not norm:
+            refuse_unused("norm=False", act=(act, "relu"), momentum=(momentum, 0.1))
         primary = (out_channels + len(kernels)) // (len(kernels) + 1)
-        self.primary = nn.Conv2d(channels, primary, 1, stride, bias=bias, **factory)
+        self.primary = conv(channels, primary, 1, stride=stride, bias=bias, **layer)
         self.cheap = nn.ModuleList()
         widths = [primary]
         for size in kernels:
             if width := min(primary, out_channels - sum(widths)):
-                self.cheap.append(conv(width, width, size, groups=width, bias=bias, **factory))
+                self.cheap.append(conv(width, width, size, groups=width, bias=bias, **layer))
                 widths.append(width)
         self.widths = tuple(widths)
-        self.norms = nn.ModuleList(nn.BatchNorm2d(width, **factory) for width in widths) if norm else None
+        self.norms = nn.ModuleList(batch_norm(width, momentum, **layer) for width in widths) if norm else None
+        self.act = None if act == "relu" else activation(act)
         self.blend = Blend(**factory) if identity else None
+        self.choose(act=act)
 
     def record(self) -> dict[str, Any]:
         return {"stride": self.primary.stride[0]}
@@ -65,7 +77,12 @@ class Ghost(Block, Recorded):
             source = pieces[0] if self.widths[index] == self.widths[0] else pieces[0][:, : self.widths[index]]
             pieces.append(self._finish(index, convolve(source, layer)))
         y = torch.cat(pieces, 1)
+        if self.spatial_dims != 2:  # torch's own convolutions keep the memory format only in 2-D
+            y = laid_out_like(x, y)
         return y if self.blend is None else self.blend(x, y)
 
     def _finish(self, index: int, piece: Tensor) -> Tensor:
-        return piece if self.norms is None else normalize(self.norms[index], piece).relu_()
+        if self.norms is None:
+            return piece
+        piece = normalize(self.norms[index], piece)
+        return piece.relu_() if self.act is None else self.act(piece)

@@ -1,5 +1,6 @@
 """Small layers that several blocks are built from."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,7 +8,29 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from attnzoo import compat
+from attnzoo.blocks.base import fraction, one_of
 from attnzoo.blocks.starts import start_at_zero
+from attnzoo.ops.safety import CONVOLUTIONS, Conv
+
+Activation = Callable[[Tensor], Tensor]
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+# Functions, which are quicker to call than layers.
+_ACTIVATIONS: dict[str, Activation] = {
+    "relu": torch.relu,
+    "relu6": F.relu6,
+    "leaky_relu": F.leaky_relu,
+    "gelu": F.gelu,
+    "silu": F.silu,
+    "mish": F.mish,
+    "hard_swish": F.hardswish,
+    "identity": _unchanged,
+}
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 class Reported(nn.Module):
@@ -18,26 +41,30 @@ class Reported(nn.Module):
 
 
 class Gate(Reported):
-    """σ, or 2σ in an identity-started block so that zero logits pass the input unchanged."""
+    """σ or its hard form, doubled in an identity-started block so that zero logits pass the input unchanged."""
 
-    def __init__(self, identity: bool) -> None:
+    hard = False
+
+    def __init__(self, identity: bool, gate: str = "sigmoid") -> None:
         super().__init__()
         self.doubled = identity
+        self.hard = one_of("gate", gate, ("sigmoid", "hard_sigmoid")) == "hard_sigmoid"
 
     def forward(self, logits: Tensor) -> Tensor:
-        return 2 * logits.sigmoid() if self.doubled else logits.sigmoid()
+        weights = F.hardsigmoid(logits) if self.hard else logits.sigmoid()
+        return 2 * weights if self.doubled else weights
 
     def extra_repr(self) -> str:
-        return "2σ" if self.doubled else "σ"
+        return f"{'2' if self.doubled else ''}{'σ, hard' if self.hard else 'σ'}"
 
 
 class MLP(nn.Module):
-    """FC, activation, FC on pooled N × C × 1 × 1 statistics. With `identity` it starts at zero."""
+    """FC, activation, FC on statistics that were pooled over space. With `identity` it starts at zero."""
 
-    def __init__(self, channels: int, hidden: int, identity: bool, act: nn.Module | None = None, **layer: Any) -> None:
+    def __init__(self, channels: int, hidden: int, identity: bool, act: Activation = torch.relu, **layer: Any) -> None:
         super().__init__()
         self.fc1 = nn.Linear(channels, hidden, **layer)
-        self.act = torch.relu if act is None else act
+        self.act = act
         self.fc2 = zero_if(identity, nn.Linear(hidden, channels, **layer))
 
     def forward(self, pooled: Tensor) -> Tensor:
@@ -56,9 +83,20 @@ class Blend(nn.Module):
         return x + self.alpha.to(x.dtype) * (y - x)
 
 
-def conv(in_channels: int, out_channels: int, size: int, dilation: int = 1, **layer: Any) -> nn.Conv2d:
-    """A convolution that keeps the size."""
-    return nn.Conv2d(in_channels, out_channels, size, padding=size // 2 * dilation, dilation=dilation, **layer)
+def activation(name: str) -> Activation:
+    """The function that timm gives this name."""
+    return _ACTIVATIONS[one_of("act", name, _ACTIVATIONS)]
+
+
+def conv(in_channels: int, out_channels: int, size: int, dilation: int = 1, *, dims: int = 2, **layer: Any) -> Conv:
+    """A convolution over `dims` axes, which keeps the size unless `layer` has a stride or padding."""
+    layer.setdefault("padding", size // 2 * dilation)
+    return CONVOLUTIONS[dims - 1](in_channels, out_channels, size, dilation=dilation, **layer)
+
+
+def batch_norm(channels: int, momentum: float, *, dims: int, **factory: Any) -> nn.Module:
+    """BatchNorm for maps with `dims` spatial axes."""
+    return _BATCH_NORMS[dims - 1](channels, momentum=fraction("momentum", momentum), **factory)
 
 
 def normalize(norm: nn.Module, x: Tensor) -> Tensor:

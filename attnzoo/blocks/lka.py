@@ -1,11 +1,16 @@
 """Large-kernel attention."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from attnzoo.blocks.base import Block, Device
+from attnzoo.blocks.base import (
+    Block,
+    Device,
+    odd,
+    positive_int,
+)
 from attnzoo.blocks.layers import Reported, conv
 from attnzoo.blocks.starts import start_at_zero
 from attnzoo.ops.convolution import convolve, convolve_dilated
@@ -14,19 +19,34 @@ _LARGEST_HALF = torch.finfo(torch.float16).max
 
 
 class LKA(Block):
-    """x · conv 1(dilated depthwise conv 7(depthwise conv 5(x))), which sees 23 × 23 pixels."""
+    """x · conv 1(dilated depthwise conv(depthwise conv(x))).
+
+    The depthwise kernels have the sizes `kernel` and `dilated_kernel`, and by default see 23 pixels along each axis.
+    """
 
     paper = "Guo et al. 2022, Visual Attention Network"
+    usual: ClassVar = {"dilation": 3}
 
     def __init__(
-        self, channels: int, *, identity: bool = False, device: Device = None, dtype: torch.dtype | None = None
+        self,
+        channels: int,
+        *,
+        kernel: int = 5,
+        dilated_kernel: int = 7,
+        dilation: int = 3,
+        spatial_dims: int = 2,
+        identity: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(channels, identity, device)
-        factory: dict[str, Any] = {"device": device, "dtype": dtype}
-        self.near = conv(channels, channels, 5, groups=channels, **factory)
-        self.far = conv(channels, channels, 7, 3, groups=channels, **factory)
-        self.mix = conv(channels, channels, 1, **factory)
+        super().__init__(channels, identity, device, spatial_dims)
+        layer: dict[str, Any] = {"dims": spatial_dims, "device": device, "dtype": dtype}
+        dilation = positive_int("dilation", dilation)
+        self.near = conv(channels, channels, odd("kernel", kernel), groups=channels, **layer)
+        self.far = conv(channels, channels, odd("dilated_kernel", dilated_kernel), dilation, groups=channels, **layer)
+        self.mix = conv(channels, channels, 1, **layer)
         self.attention = Reported()
+        self.choose(dilation=dilation)
         if identity:
             start_at_zero(self.mix, bias=1.0)
 

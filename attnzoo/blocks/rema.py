@@ -5,10 +5,9 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import Block, Device, elastic_width, positive_int
+from attnzoo.blocks.base import Block, Device, elastic_width, one_of, positive_int
 from attnzoo.blocks.layers import MLP, Gate, conv, zero_if
 from attnzoo.blocks.records import Recorded
-from attnzoo.messages import unknown
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.enlarged import convolve_enlarged
 from attnzoo.ops.gating import CHANNELS, gated_sum, mean_and_max, scale, shared
@@ -23,10 +22,10 @@ Order = Literal["parallel", "rsam_rcam", "rcam_rsam"]
 class _Path(nn.Module):
     """One of RSAM's three paths: a convolution, and the map that gates its features."""
 
-    def __init__(self, channels: int, hidden: int, **factory: Any) -> None:
+    def __init__(self, channels: int, hidden: int, **layer: Any) -> None:
         super().__init__()
-        self.conv = conv(channels, hidden, 3, **factory)
-        self.mix = conv(2, 1, 1, **factory)
+        self.conv = conv(channels, hidden, 3, **layer)
+        self.mix = conv(2, 1, 1, **layer)
         self.gate = Gate(identity=False)
 
     def attention(self, statistics: Tensor) -> Tensor:
@@ -48,19 +47,20 @@ class RSAM(Block, Recorded):
         *,
         R: float = 1.0,
         scale: int = 2,
+        spatial_dims: int = 2,
         identity: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(channels, identity, device)
-        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        super().__init__(channels, identity, device, spatial_dims)
+        layer: dict[str, Any] = {"dims": spatial_dims, "device": device, "dtype": dtype}
         hidden = elastic_width(channels, R, minimum=1)
         self.scale = positive_int("scale", scale)
         self.adds_input = identity
-        self.main = _Path(channels, hidden, **factory)
-        self.up = _Path(channels, hidden, **factory)
-        self.down = _Path(channels, hidden, **factory)
-        self.restore = zero_if(identity, conv(hidden, channels, 1, **factory))
+        self.main = _Path(channels, hidden, **layer)
+        self.up = _Path(channels, hidden, **layer)
+        self.down = _Path(channels, hidden, **layer)
+        self.restore = zero_if(identity, conv(hidden, channels, 1, **layer))
 
     def forward(self, x: Tensor) -> Tensor:
         y = for_convolutions(self.check(x))
@@ -96,18 +96,19 @@ class RCAM(Block):
         channels: int,
         *,
         R: float = 1.0,
+        spatial_dims: int = 2,
         identity: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(channels, identity, device)
-        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        super().__init__(channels, identity, device, spatial_dims)
+        layer: dict[str, Any] = {"dims": spatial_dims, "device": device, "dtype": dtype}
         hidden = elastic_width(channels, R, minimum=1)
         half = max(1, hidden // 2)
-        self.main = _Stack((channels, hidden, hidden, hidden), **factory)
-        self.sub = _Stack((channels, half, half, hidden), **factory)
-        self.restore = conv(hidden, channels, 1, **factory)
-        self.mlp = MLP(channels, channels, identity, **factory)
+        self.main = _Stack((channels, hidden, hidden, hidden), **layer)
+        self.sub = _Stack((channels, half, half, hidden), **layer)
+        self.restore = conv(hidden, channels, 1, **layer)
+        self.mlp = MLP(channels, channels, identity, device=device, dtype=dtype)
         self.channel_gate = Gate(identity)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -134,16 +135,16 @@ class REMA(Block, Recorded):
         R: float = 1.0,
         scale: int = 2,
         order: Order = "parallel",
+        spatial_dims: int = 2,
         identity: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(channels, identity, device)
-        if order not in get_args(Order):
-            raise ValueError(unknown("order", order, get_args(Order)))
-        self.order = order
-        self.rsam = RSAM(channels, R=R, scale=scale, identity=identity, device=device, dtype=dtype)
-        self.rcam = RCAM(channels, R=R, identity=identity, device=device, dtype=dtype)
+        super().__init__(channels, identity, device, spatial_dims)
+        self.order = one_of("order", order, get_args(Order))
+        common: dict[str, Any] = {"spatial_dims": spatial_dims, "identity": identity, "device": device, "dtype": dtype}
+        self.rsam = RSAM(channels, R=R, scale=scale, **common)
+        self.rcam = RCAM(channels, R=R, **common)
         if order == "parallel":
             self.rsam.adds_input = False  # RCAM supplies x
 
@@ -162,10 +163,10 @@ class REMA(Block, Recorded):
 
 
 class _Stack(nn.Sequential):
-    """Three 3 × 3 convolutions, each with a ReLU."""
+    """Three convolutions of size 3, each with a ReLU."""
 
-    def __init__(self, widths: tuple[int, int, int, int], **factory: Any) -> None:
-        super().__init__(*(conv(widths[i], widths[i + 1], 3, **factory) for i in range(3)))
+    def __init__(self, widths: tuple[int, int, int, int], **layer: Any) -> None:
+        super().__init__(*(conv(widths[i], widths[i + 1], 3, **layer) for i in range(3)))
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in self:

@@ -1,5 +1,7 @@
 """SimAM, attention without parameters."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +10,7 @@ from torch import Tensor
 from attnzoo.blocks.base import Block, Device, positive_number
 from attnzoo.blocks.layers import Blend, Gate
 from attnzoo.blocks.records import Recorded
-from attnzoo.ops.gating import SPACE
+from attnzoo.ops.layout import space_of
 from attnzoo.ops.moments import squarable, squared_difference
 from attnzoo.ops.resampling import at_least
 
@@ -24,11 +26,12 @@ class SimAM(Block, Recorded):
         channels: int,
         *,
         regulariser: float = 1e-4,
+        spatial_dims: int = 2,
         identity: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(channels, identity, device)
+        super().__init__(channels, identity, device, spatial_dims)
         self.regulariser = positive_number("regulariser", regulariser)
         self.gate = Gate(identity=False)
         self.blend = Blend(device=device, dtype=dtype) if identity else None
@@ -37,10 +40,16 @@ class SimAM(Block, Recorded):
         return {"regulariser": self.regulariser}
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = squarable(self.check(x))
-        squares = squared_difference(wide, wide.mean(SPACE, keepdim=True))
-        others = at_least(x.shape[2] * x.shape[3] - 1, 1)
-        variance = squares.sum(SPACE, keepdim=True) / others
+        wide, space = squarable(self.check(x)), space_of(x)
+        squares = squared_difference(wide, wide.mean(space, keepdim=True))
+        variance = squares.sum(space, keepdim=True) / _other_positions(x.shape)
         energy = (squares * (variance + self.regulariser).mul_(4).reciprocal()).add_(0.5)
         y = x * self.gate(energy).type_as(x)
         return y if self.blend is None else self.blend(x, y)
+
+
+def _other_positions(shape: Sequence[int]) -> int:
+    return at_least(math.prod(shape[2:]) - 1, 1)
+
+
+torch.fx.wrap("_other_positions")

@@ -5,42 +5,71 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import Block, Device
-from attnzoo.blocks.layers import Gate, conv, normalize, zero_if
+from attnzoo.blocks.base import Block, Device, flag, odd
+from attnzoo.blocks.layers import Gate, batch_norm, conv, normalize, zero_if
+from attnzoo.blocks.strips import turned
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.gating import mean_and_max, shared
 from attnzoo.ops.layout import broadcast_sum
 
+_PLANES = {
+    1: ("channel",),
+    2: ("channel_width", "height_channel"),
+    3: ("channel_height_width", "depth_channel_width", "depth_height_channel"),
+}
+"""For each spatial axis, the axes of the gate that pools it."""
+
 
 class _PlaneGate(nn.Module):
-    """σ(BatchNorm(conv 7 of the maximum and mean over one axis))."""
+    """σ(BatchNorm(convolution of the maximum and mean over one axis))."""
 
-    def __init__(self, axis: int, identity: bool, **factory: Any) -> None:
+    def __init__(self, axis: int, kernel: int, momentum: float, identity: bool, **layer: Any) -> None:
         super().__init__()
         self.axis = axis
-        self.conv = conv(2, 1, 7, bias=False, **factory)
-        self.norm = zero_if(identity, nn.BatchNorm2d(1, **factory))
+        self.conv = conv(2, 1, kernel, bias=False, **layer)
+        self.norm = zero_if(identity, batch_norm(1, momentum, **layer))
         self.gate = Gate(identity)
 
     def forward(self, mean: Tensor, peak: Tensor) -> Tensor:
-        planes = torch.cat([peak.transpose(1, self.axis), mean.transpose(1, self.axis)], 1)
-        return self.gate(normalize(self.norm, convolve(planes, self.conv)).transpose(1, self.axis))
+        planes = torch.cat([turned(peak, 1, self.axis), turned(mean, 1, self.axis)], 1)
+        return self.gate(turned(normalize(self.norm, convolve(planes, self.conv)), 1, self.axis))
 
 
 class Triplet(Block):
-    """x times the mean of three gates, over the planes H × W, C × W and H × C."""
+    """x times the mean of one gate for each axis, over all the others: in 2-D, the planes H × W, C × W and H × C.
+
+    `kernel` is the size of each gate's convolution, and `momentum` is for its BatchNorm.
+    `spatial=False` drops the gate that pools the channels.
+    """
 
     paper = "Misra et al. 2021, Rotate to Attend: Convolutional Triplet Attention Module"
 
     def __init__(
-        self, channels: int, *, identity: bool = False, device: Device = None, dtype: torch.dtype | None = None
+        self,
+        channels: int,
+        *,
+        kernel: int = 7,
+        momentum: float = 0.1,
+        spatial: bool = True,
+        spatial_dims: int = 2,
+        identity: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(channels, identity, device)
-        self.spatial, self.channel_width, self.height_channel = (
-            _PlaneGate(axis, identity, device=device, dtype=dtype) for axis in (1, 2, 3)
-        )
+        super().__init__(channels, identity, device, spatial_dims)
+        layer: dict[str, Any] = {"dims": spatial_dims, "device": device, "dtype": dtype}
+        kernel = odd("kernel", kernel)
+        self.spatial = _PlaneGate(1, kernel, momentum, identity, **layer) if flag("spatial", spatial) else None
+        for axis, name in enumerate(_PLANES[spatial_dims], 2):
+            self.add_module(name, _PlaneGate(axis, kernel, momentum, identity, **layer))
 
     def forward(self, x: Tensor) -> Tensor:
-        y, planes = shared(self.check(x)), (self.channel_width, self.height_channel, self.spatial)
-        first, second, third = (plane(*mean_and_max(y, (plane.axis,))) for plane in planes)
-        return x * broadcast_sum(x, first, second).add_(third).div_(3)
+        y = shared(self.check(x))
+        planes = [getattr(self, name) for name in (*_PLANES[self.spatial_dims], "spatial")]
+        gates = [plane(*mean_and_max(y, (plane.axis,))) for plane in planes if plane is not None]
+        if len(gates) == 1:
+            return x * gates[0]
+        total = broadcast_sum(x, gates[0], gates[1])
+        for gate in gates[2:]:
+            total = total.add_(gate)
+        return x * total.div_(len(gates))

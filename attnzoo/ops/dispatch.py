@@ -15,7 +15,8 @@ from attnzoo.ops import safety, selection
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Predicate = Callable[..., bool]
+Predicate = Callable[..., bool | None]
+"""None declines one call for a reason that may pass, such as a lack of memory, and is not remembered."""
 Describe = Callable[..., Hashable]
 
 _MOST_REMEMBERED = 4096
@@ -62,6 +63,8 @@ class Form:
     """The same with gradients off, if it differs."""
     compiles: bool = False
     """Whether torch.compile should keep it. Otherwise the compiler gets the reference form to fuse."""
+    trial: Callable[[Tensor, tuple[Any, ...], dict[str, Any], bool], bool | None] | None = None
+    """The last and dearest question, given the first map, the arguments, and whether a gain is still to be shown."""
 
     def least(self, training: bool) -> float:
         return self.smallest if training or self.smallest_in_inference is None else self.smallest_in_inference
@@ -135,8 +138,13 @@ class Op(Generic[P, R]):
             checked = checked or self._check(*args, **options)
             if not checked:
                 return None
-            if (forced or form.worthwhile(*args, **options)) and form.takes(*args, **options):
+            verdict = (forced or form.worthwhile(*args, **options)) and form.takes(*args, **options)
+            if verdict and form.trial:
+                verdict = form.trial(x, args, options, eager and not forced and type(args[0]) is not Deferred)
+            if verdict:
                 return form if safety.are_readable(args, x.device) else None
+            if verdict is None:
+                description = None
         if description is not None:
             if len(self._unwanted) >= _MOST_REMEMBERED:
                 self._unwanted.clear()

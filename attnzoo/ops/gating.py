@@ -6,11 +6,10 @@
 from torch import Tensor
 
 from attnzoo.ops.dispatch import Deferred, Map, operation
+from attnzoo.ops.layout import Axes
 from attnzoo.ops.resampling import resize
 
-Axes = tuple[int, ...]
-
-CHANNELS, SPACE, ROWS, COLUMNS = (1,), (2, 3), (2,), (3,)
+CHANNELS = (1,)
 
 
 def base_of(x: Map) -> Tensor:
@@ -40,7 +39,7 @@ def _keep_samples(x: Map, *sets: Axes | None) -> bool:
 def _are_summable(maps: tuple[Map, ...], gates: tuple[Tensor, ...]) -> bool:
     first = base_of(maps[0])
     return len(maps) == len(gates) and all(
-        (base_of(x).ndim, base_of(x).shape[:2]) == (4, first.shape[:2]) and _broadcasts(first, gate)
+        (base_of(x).ndim, base_of(x).shape[:2]) == (first.ndim, first.shape[:2]) and _broadcasts(first, gate)
         for x, gate in zip(maps, gates, strict=True)
     )
 

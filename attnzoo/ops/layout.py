@@ -1,4 +1,4 @@
-"""Memory formats: the one that is fastest inside a block, and the caller's for its result."""
+"""A map's axes and memory formats: the one that is fastest inside a block, and the caller's for its result."""
 
 import torch
 from torch import Tensor
@@ -6,6 +6,39 @@ from torch import Tensor
 from attnzoo import compat
 from attnzoo.ops.dispatch import operation
 from attnzoo.ops.safety import may_rewrite
+
+Axes = tuple[int, ...]
+
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+"""By a tensor's number of axes. Torch has no name for the format of tokens that are viewed as N × C × L."""
+
+
+def space_of(x: Tensor) -> Axes:
+    """The axes after the channels."""
+    return _axes_from_2(x.ndim)
+
+
+def _axes_from_2(ndim: int) -> Axes:
+    return (2, 3) if ndim == 4 else tuple(range(2, ndim))
+
+
+torch.fx.wrap("_axes_from_2")  # torch.fx learns a rank only when its graph runs
+
+
+def is_channels_last(x: Tensor) -> bool:
+    """Whether `x` is dense, with each position's channels side by side."""
+    if x.ndim in CHANNELS_LAST:
+        return x.is_contiguous(memory_format=CHANNELS_LAST[x.ndim])
+    return x.movedim(1, -1).is_contiguous()
+
+
+def dense(x: Tensor, channels_last: bool) -> Tensor:
+    """`x` in the one format or the other."""
+    if not channels_last:
+        return x.contiguous()
+    if x.ndim in CHANNELS_LAST:
+        return x.contiguous(memory_format=CHANNELS_LAST[x.ndim])
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 @operation()
@@ -27,8 +60,7 @@ def laid_out_like(x: Tensor, y: Tensor) -> Tensor:
     """
     if not may_rewrite(x):
         return y
-    channels_last = x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous()
-    y = y.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+    y = dense(y, not x.is_contiguous() and is_channels_last(x))
     return y.clone() if not torch.compiler.is_compiling() and compat.is_view(y) else y
 
 

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 from attnzoo import compat
 
+Conv = nn.Conv1d | nn.Conv2d | nn.Conv3d
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 _INERT = (int, tuple)
 
@@ -22,12 +25,12 @@ def may_rewrite(x: Any) -> bool:
     )
 
 
-def is_stock(layer: object) -> bool:
+def is_stock(layer: nn.Module) -> bool:
     """Whether reading a convolution's weights equals calling it: not pruned, wrapped, patched or hooked."""
-    return type(layer) is nn.Conv2d and not (compat.is_hooked(layer) or compat.is_patched(layer))
+    return type(layer) in CONVOLUTIONS and not (compat.is_hooked(layer) or compat.is_patched(layer))
 
 
-def tensors_of(layer: nn.Conv2d) -> tuple[Tensor, Tensor | None]:
+def tensors_of(layer: Conv) -> tuple[Tensor, Tensor | None]:
     """A layer's weight and bias, several times as fast as by attribute."""
     own: dict[str, Any] = layer._parameters
     return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (layer.weight, layer.bias)
@@ -44,7 +47,7 @@ def are_readable(values: Iterable[Any], device: torch.device) -> bool:
             readable = _is_readable(value, device)
         elif kind is tuple or kind is list:
             readable = are_readable(value, device)
-        elif kind is nn.Conv2d:
+        elif kind in CONVOLUTIONS:
             readable = is_stock(value) and are_readable(tensors_of(value), device)
         else:
             readable = value is None or isinstance(value, _INERT)

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from attnzoo.backends.loops import dense
 from attnzoo.ops import gating, resampling
+from attnzoo.ops.layout import dense
 from tests import literal
 from tests.backends import operations
 from tests.helpers import EXACT, FORMATS, sample

@@ -7,7 +7,7 @@ from timm.models.ghostnet import GhostModule
 
 import attnzoo
 from tests import literal
-from tests.helpers import BLOCKS, FORMATS, output_and_gradients, randomise
+from tests.helpers import BLOCKS, FORMATS, laid_out, output_and_gradients, randomise
 
 COUNTS = [
     ("rema", {}, 284_425),
@@ -46,6 +46,7 @@ VARIANTS = [
     ("ghost", {"kernels": (1, 7, 3), "out_channels": 29, "stride": 2}),
 ]
 SHAPES = [(2, 20, 5, 7), (1, 3, 1, 1), (3, 37, 9, 1), (1, 16, 1, 40), (2, 1, 6, 6), (1, 32, 18, 35)]
+OTHER_RANKS = {1: [(3, 20, 37), (1, 3, 1)], 3: [(2, 6, 3, 4, 5), (1, 3, 1, 1, 1), (1, 5, 9, 1, 2)]}
 
 
 @pytest.mark.parametrize(("name", "options", "count"), COUNTS)
@@ -54,9 +55,9 @@ def test_parameter_count(name, options, count):
 
 
 def assert_literal(name, options, shape, memory_format):
-    block = randomise(attnzoo.create(name, shape[1], dtype=torch.float64, **options))
+    block = randomise(attnzoo.create(name, shape[1], spatial_dims=len(shape) - 2, dtype=torch.float64, **options))
     twin = copy.deepcopy(block)
-    x = torch.randn(shape, dtype=torch.float64).contiguous(memory_format=memory_format)
+    x = laid_out(torch.randn(shape, dtype=torch.float64), memory_format)
     got = output_and_gradients(block, block, x)
     want = output_and_gradients(lambda x: getattr(literal, name)(twin, x), twin, x)
     torch.testing.assert_close(got, want, rtol=1e-9, atol=1e-9)
@@ -72,6 +73,23 @@ def test_output_and_gradients_match_the_equations(name, options, backend):
         for shape in SHAPES:
             for memory_format in FORMATS:
                 assert_literal(name, options, shape, memory_format)
+
+
+@pytest.mark.parametrize("backend", ["numba", "reference"])
+@pytest.mark.parametrize("dims", OTHER_RANKS)
+@pytest.mark.parametrize(("name", "options"), [v for v in VARIANTS if v[1].get("scale", 1) <= 4], ids=str)
+def test_signals_and_volumes_match_the_equations(name, options, dims, backend):
+    with attnzoo.backend(backend):
+        for shape in OTHER_RANKS[dims]:
+            for memory_format in FORMATS:
+                assert_literal(name, options, shape, memory_format)
+
+
+@pytest.mark.parametrize("name", ["cbam", "ghost", "esa"])
+@pytest.mark.parametrize("shape", [(19, 5, 300), (1, 3, 16, 19, 33)])
+def test_signals_and_volumes_of_several_tiles(name, shape, kernels_everywhere):
+    for memory_format in FORMATS:
+        assert_literal(name, {}, shape, memory_format)
 
 
 @pytest.mark.parametrize("memory_format", FORMATS)

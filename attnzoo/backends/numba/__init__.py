@@ -1,21 +1,23 @@
 """Kernels for the CPU. This file says which calls they take, and imports no compiler."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from attnzoo.backends import convolutions, gating
 from attnzoo.backends.autograd import is_training
 from attnzoo.backends.convolutions import Options
 from attnzoo.backends.passes import converted
-from attnzoo.ops.convolution import convolve, keeps_size, result_dtype
+from attnzoo.backends.slices import enlarged_by_slices
+from attnzoo.ops.convolution import convolve, is_dense_3, keeps_size, result_dtype
 from attnzoo.ops.dispatch import Deferred, Form, Map
 from attnzoo.ops.enlarged import convolve_enlarged
 from attnzoo.ops.gating import Axes, mean
-from attnzoo.ops.safety import tensors_of
+from attnzoo.ops.safety import Conv, tensors_of
 
 _CPU = frozenset({"cpu"})
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16)
@@ -47,55 +49,59 @@ for _op, _form in gating.forms("numba", _DTYPES):
 
 
 def _pixels(x: Tensor) -> int:
-    return x.shape[0] * x.shape[2] * x.shape[3]
+    return x.numel() // x.shape[1]
 
 
-def _has_our_dtypes(x: Tensor, layer: nn.Conv2d) -> bool:
+def _has_our_dtypes(x: Tensor, layer: Conv) -> bool:
     return result_dtype(x) in _DTYPES and tensors_of(layer)[0].dtype in _DTYPES
 
 
-def _is_3_by_3(x: Tensor, layer: nn.Conv2d) -> bool:
-    return keeps_size(layer, 3) and layer.groups == 1
-
-
-def _is_large(x: Tensor, layer: nn.Conv2d) -> bool:
+def _is_large(x: Tensor, layer: Conv) -> bool:
     """Whether the library takes long enough to be worth a compilation."""
     channels, outputs = layer.in_channels, layer.out_channels
     return _pixels(x) * channels * max(channels, outputs) >= 3 << 20 or channels * outputs >= 1 << 16
 
 
-def _winograd_gains(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
+def _winograd_gains(x: Tensor, layer: Conv, relu: bool = False) -> bool:
     return _is_large(x, layer) and not (_HAS_MATRIX_UNITS and result_dtype(x) == torch.bfloat16)
 
 
-def _enlarged_gains(x: Tensor, layer: nn.Conv2d, scale: int) -> bool:
+def _enlarged_gains(x: Tensor, layer: Conv, scale: int) -> bool:
     return _is_large(x, layer) and not (_HAS_MATRIX_UNITS and result_dtype(x) == torch.bfloat16 and scale <= 2)
 
 
-def _takes_winograd(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
-    return _is_3_by_3(x, layer) and _has_our_dtypes(x, layer) and x.is_contiguous(memory_format=torch.channels_last)
+def _takes_winograd(x: Tensor, layer: Conv, relu: bool = False) -> bool:
+    planar = x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last)
+    return planar and is_dense_3(layer) and _has_our_dtypes(x, layer)
 
 
-def _takes_enlarged(x: Tensor, layer: nn.Conv2d, scale: int) -> bool:
-    return _is_3_by_3(x, layer) and {result_dtype(x), tensors_of(layer)[0].dtype} <= {*_DTYPES, torch.float16}
+def _takes_enlarged(x: Tensor, layer: Conv, scale: int) -> bool:
+    dtypes = {result_dtype(x), tensors_of(layer)[0].dtype}
+    return x.ndim > 3 and is_dense_3(layer) and dtypes <= {*_DTYPES, torch.float16}
 
 
-def _enlarged(x: Tensor, layer: nn.Conv2d, scale: int) -> tuple[Tensor, ...]:
+def _enlarged(x: Tensor, layer: Conv, scale: int) -> tuple[Tensor, ...]:
     dtype, (weight, bias) = result_dtype(x), tensors_of(layer)
     # float16 is slow enough in the library to be worth a detour through float32.
     x, weight = (t.float() if t.dtype == torch.float16 else t for t in (converted(x, dtype), weight))
-    features, statistics = convolutions.run("numba.enlarged", x, weight, bias, Options(True, scale))
+
+    def planar(x: Tensor, weight: Tensor) -> Sequence[Tensor]:
+        return convolutions.run("numba.enlarged", x, weight, bias, Options(True, scale))
+
+    features, statistics = planar(x, weight) if x.ndim == 4 else enlarged_by_slices(planar, x, weight, scale)
     return converted(features, dtype), converted(statistics, dtype)
 
 
-def _is_thin(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
+def _is_thin(x: Tensor, layer: Conv, relu: bool = False) -> bool:
     size, outputs = layer.kernel_size[0], layer.out_channels
     thin = layer.groups == outputs or (layer.groups == 1 and max(layer.in_channels, outputs) <= 4)
     return thin and not relu and size <= 7 and keeps_size(layer, size) and _has_our_dtypes(x, layer)
 
 
-def _stencil_gains(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
+def _stencil_gains(x: Tensor, layer: Conv, relu: bool = False) -> bool:
     """The library is slow on few output channels, and on wide kernels unless for channels-last inference."""
+    if x.ndim != 4:
+        return _stencil_gains_in_1d_or_3d(x, layer)
     if layer.groups == 1 and layer.kernel_size[0] == 3:  # on a block's own map, not on its statistics
         return x.numel() >= _SMALLEST_IN_TRAINING
     if layer.groups == 1:
@@ -108,17 +114,29 @@ def _stencil_gains(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
     return torch.is_grad_enabled() or (x.stride(1) != 1 and x.shape[3] >= 40)
 
 
-def _is_planar_1_by_1(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
+def _stencil_gains_in_1d_or_3d(x: Tensor, layer: Conv) -> bool:
+    size, is_volume = layer.kernel_size[0], x.ndim == 5
+    if size == 1:
+        return False
+    if layer.groups == 1:
+        return x.numel() >= _SMALLEST_IN_TRAINING if size == 3 else _pixels(x) >= (3000 if is_volume else 1 << 14)
+    if x.numel() < 1 << 16:
+        return False
+    # Signals are the rows of a plane, of which the kernel takes four at once.
+    return torch.is_grad_enabled() if is_volume else len(x) >= 4 and (size > 3 or x.stride(1) == 1)
+
+
+def _is_planar_1_by_1(x: Tensor, layer: Conv, relu: bool = False) -> bool:
     exact = result_dtype(x) == tensors_of(layer)[0].dtype in (torch.float32, torch.float64)
     return x.stride(1) != 1 and not relu and keeps_size(layer, 1) and layer.groups == 1 and exact
 
 
-def _has_long_planes(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> bool:
-    return x.stride(1) != 1 and x.shape[2] * x.shape[3] >= 24 and _pixels(x) >= 150
+def _has_long_planes(x: Tensor, layer: Conv, relu: bool = False) -> bool:
+    return x.stride(1) != 1 and x.shape[2:].numel() >= 24 and _pixels(x) >= 150
 
 
 def _register_convolution(name: str, **conditions: Any) -> None:
-    def run(x: Tensor, layer: nn.Conv2d, relu: bool = False) -> Tensor:
+    def run(x: Tensor, layer: Conv, relu: bool = False) -> Tensor:
         return convolutions.run(f"numba.{name}", converted(x, result_dtype(x)), *tensors_of(layer), Options(relu, 0))[0]
 
     convolve.register(Form("numba", name, run, _CPU, **conditions))

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from attnzoo.backends.autograd import Gradients
 from attnzoo.backends.convolutions import Options, Wanted
-from attnzoo.backends.loops import dense
 from attnzoo.backends.numba import enlarged_backward, enlarged_forward
 from attnzoo.backends.numba.enlarged_pieces import STRIP, Geometry
 from attnzoo.backends.numba.launch import launch, workers_for
@@ -24,6 +23,7 @@ from attnzoo.backends.numba.memory import allocate_like, most_copies, scratch
 from attnzoo.backends.numba.simd import HAS_PAIR_PRODUCTS, LANES
 from attnzoo.backends.numba.weights import gradients_for, sum_of_copies, weights_of
 from attnzoo.backends.passes import exact_dtype
+from attnzoo.ops.layout import dense
 
 
 def allocate(x: Tensor, weight: Tensor, options: Options, training: bool) -> list[Tensor]:

@@ -24,6 +24,7 @@ from attnzoo.backends.passes import (
     Sum,
     Term,
     exact_dtype,
+    filled,
     kinds_of,
     merge_parts,
 )
@@ -93,7 +94,7 @@ class _Cut:
 @functools.lru_cache(maxsize=1024)
 def _plan_spread(like: Like, kinds: Kinds, threads: int) -> tuple[Launcher, Shape]:
     cut = _Cut(like, kinds, (), threads)
-    out, terms = cut.operand((like.shape, like.dtype)), _filled(cut.terms(kinds[1:]), MOST_TERMS)
+    out, terms = cut.operand((like.shape, like.dtype)), filled(cut.terms(kinds[1:]), MOST_TERMS)
     job = kernels.Spread(cut.grid, out, cut.operand(kinds[0]), *terms)
     return Launcher(kernels.spread, cut.tasks, job), dense_strides(like.shape, like.channels_last)
 
@@ -135,13 +136,9 @@ def _plan_reduce(
     job = kernels.Reduce(
         cut.grid,
         cut.operand((like.shape, like.dtype)),
-        *_filled(cut.terms(term), 1),
-        *_filled(list(map(cut.operand, factors)), MOST_SUMS),
-        *_filled(statistics[: len(sums)], MOST_SUMS),
-        *_filled(statistics[len(sums) :], 2),
+        *filled(cut.terms(term), 1),
+        *filled(list(map(cut.operand, factors)), MOST_SUMS),
+        *filled(statistics[: len(sums)], MOST_SUMS),
+        *filled(statistics[len(sums) :], 2),
     )
     return _Reduction(Launcher(kernels.reduce, cut.tasks, job), layouts, exact, cut.parts > 1, used)
-
-
-def _filled(items: list[Any], count: int) -> list[Any]:
-    return [*items, *[None] * (count - len(items))]

@@ -14,6 +14,7 @@ from attnzoo.backends.numba.launch import Pointer, launch, workers_for
 from attnzoo.backends.numba.matmul import ROWS, Matrix, divide_up, multiply, share_of
 from attnzoo.backends.numba.memory import allocate, most_copies, scratch
 from attnzoo.backends.numba.simd import LANES, load, registers, shift, store, total, zeros
+from attnzoo.ops.layout import space_of
 
 _PIXELS = 6 * LANES
 # Pixels between two sums across lanes, and the side of the block of products held in registers.
@@ -67,11 +68,11 @@ def backward(
         return grad_x, None, None
     sums = x.new_zeros(most_copies(weight), *weight.shape, dtype=torch.float64)
     launch(_correlate, len(sums), _Correlate(_planes(x), _planes(grad), len(sums), sums))
-    return grad_x, sums.sum(0).to(x.dtype), grad.sum((0, 2, 3))
+    return grad_x, sums.sum(0).to(x.dtype), grad.sum((0, *space_of(grad)))
 
 
 def _planes(x: Tensor) -> _Planes:
-    return _Planes(x.contiguous(), len(x), x.shape[1], x.shape[2] * x.shape[3])
+    return _Planes(x.contiguous(), len(x), x.shape[1], x.shape[2:].numel())
 
 
 @helper

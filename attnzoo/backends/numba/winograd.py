@@ -14,7 +14,6 @@ from torch import Tensor
 
 from attnzoo.backends.autograd import Gradients
 from attnzoo.backends.convolutions import Options, Wanted
-from attnzoo.backends.loops import dense
 from attnzoo.backends.numba.compiler import helper, merged
 from attnzoo.backends.numba.launch import Pointer, launch, workers_for
 from attnzoo.backends.numba.matmul import ROWS, VECTORS, Matrix, divide_up, multiply, share_of
@@ -46,6 +45,7 @@ from attnzoo.backends.numba.winograd_tiles import (
     transform_weights,
 )
 from attnzoo.backends.passes import exact_dtype
+from attnzoo.ops.layout import dense
 
 _CHUNK = 64
 """Input channels whose weights are transformed at once."""

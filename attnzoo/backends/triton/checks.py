@@ -16,8 +16,8 @@ from attnzoo.backends import convolutions
 from attnzoo.backends.autograd import plain_backward
 from attnzoo.backends.convolutions import Options, Wanted
 from attnzoo.backends.lazy import kernel_module
-from attnzoo.backends.loops import dense
 from attnzoo.devices import is_out_of_memory
+from attnzoo.ops.layout import dense
 
 _ROUNDING = 0.02
 _TIES = 0.2
@@ -45,19 +45,22 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def passes(kernel: str, device: torch.device, variant: Hashable, check: Callable[[], None]) -> bool:
-    """Whether `check` raises nothing. It runs once for each variant and device; a failing kernel warns once."""
+def passes(kernel: str, device: torch.device, variant: Hashable, check: Callable[[], None]) -> bool | None:
+    """Whether `check` raises nothing, or None if it cannot run just now.
+
+    It runs once for each variant and device, and a failing kernel warns once.
+    """
     key = (kernel, device, variant)
     if key not in _verdicts:
         if is_capturing(device):
-            return False
+            return None
         try:
             with aside(), torch.no_grad(), torch.autocast(device.type, enabled=False):
                 check()
             _verdicts[key] = True
         except Exception as error:  # compilers raise all sorts
             if is_out_of_memory(error):
-                return False
+                return None
             _verdicts[key] = False
             _report(kernel, device, error)
     return _verdicts[key]
@@ -86,7 +89,7 @@ def compare(found: Sequence[Tensor | None], wanted: Sequence[Tensor | None], tol
 
 
 @compat.constant_when_compiling
-def compiler_works(device: torch.device) -> bool:
+def compiler_works(device: torch.device) -> bool | None:
     """Whether Triton can build and run anything on `device`."""
     return passes("spread", device, None, lambda: kernel_module("triton.passes").check_simplest(device))
 
@@ -100,7 +103,7 @@ def convolution_is_right(
     channels: tuple[int, int],
     has_bias: bool,
     scale: int,
-) -> bool:
+) -> bool | None:
     """Whether the module `kernels` agrees with the reference form, for a layer with (outputs, inputs) `channels`."""
 
     def check() -> None:

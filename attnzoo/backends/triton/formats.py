@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnzoo.backends.loops import dense
 from attnzoo.ops import layout
 from attnzoo.ops.convolution import result_dtype
 from attnzoo.ops.dispatch import Form
+from attnzoo.ops.layout import dense
 
 
 def register(devices: Collection[str], smallest: int) -> None:
@@ -20,6 +20,7 @@ def register(devices: Collection[str], smallest: int) -> None:
             "channels_last",
             lambda x: dense(x, True),
             devices,
+            takes=lambda x: x.ndim > 3,
             worthwhile=_is_half,
             smallest=smallest,
             compiles=True,

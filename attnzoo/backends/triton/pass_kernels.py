@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-STEP, ROW, COLUMN = tl.constexpr(4), tl.constexpr(2), tl.constexpr(1)
+LOOP_BITS = (8, 4, 2, 1)
+"""From the outermost loop."""
+OUTER, STEP, ROW, COLUMN = map(tl.constexpr, LOOP_BITS)
 
 SIZES = ["samples", "outers", "steps", "rows", "length", "runs", "row_blocks", "column_blocks"]
 """Arguments whose values must not lead to other machine code than was checked. That of `columns` may."""
@@ -66,7 +68,7 @@ def _offsets(sample: tl.tensor, indices: tl.tuple, extents: tl.tuple, LOOPS: tl.
     """A tile of offsets, one row high or one column wide where the tensor does not vary."""
     offsets = sample + tl.zeros((1, 1), tl.int64)
     for loop in tl.static_range(4):
-        if LOOPS & (8 >> loop):
+        if LOOPS & (OUTER >> loop):
             offsets = offsets * extents[loop] + indices[loop]
     return offsets
 
@@ -160,7 +162,7 @@ def _write(
     numbers, counts, samples = place
     copy = tl.zeros((), tl.int64)
     for loop in tl.static_range(4):
-        if SHARED & (8 >> loop):
+        if SHARED & (OUTER >> loop):
             copy = copy * counts[loop] + numbers[loop]
     tl.store(out + _offsets(copy * samples + sample, indices, extents, LOOPS), values, _inside(indices, extents, LOOPS))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attnzoo.backends import plain_passes
 from attnzoo.backends.loops import Shape, dense_strides, divide_up, fold
-from attnzoo.backends.passes import MOST_TERMS, Kinds, Like, Peak, Sum, Term, kinds_of, merge_parts
+from attnzoo.backends.passes import MOST_TERMS, Kinds, Like, Peak, Sum, Term, filled, kinds_of, merge_parts
 from attnzoo.backends.triton import checks
 from attnzoo.backends.triton import pass_kernels as kernels
 from attnzoo.backends.triton.launch import block_for, launch
@@ -20,7 +20,7 @@ _TILE = 1024
 _MOST_COLUMNS = 256
 _LONGEST_RUN = 64
 _ENOUGH_PROGRAMS = 1024
-_OUTER, _STEP, _ROW, _COLUMN = 8, 4, 2, 1
+_OUTER, _STEP, _ROW, _COLUMN = _BITS = kernels.LOOP_BITS
 
 
 class _Plan(NamedTuple):
@@ -38,7 +38,7 @@ class _Plan(NamedTuple):
 
 def spread(like: Like, terms: Sequence[Term], x: Tensor | None) -> Tensor:
     """See `Passes`."""
-    plan = _plan(like, kinds_of([x, *[tensor for term in terms for tensor in term]]), ())
+    plan = _plan_spread(like, terms, x)
     device = terms[0].source.device
     if checks.passes("spread", device, plan.variant, lambda: _check_spread(like, terms, x)):
         return _spread(like, terms, x, plan)
@@ -72,7 +72,7 @@ def _reduce(like: Like, x: Tensor, term: Term | None, sums: Sequence[Sum], plan:
     count, inputs = len(sums), len(plan.loops) - len(results)
 
     def statistics(values: Sequence[Any]) -> kernels.Statistics:
-        return kernels.Statistics(*_pair(values[:count]), *_pair(values[count:]))
+        return kernels.Statistics(*filled(values[:count], 2), *filled(values[count:], 2))
 
     launch(
         kernels.reduce,
@@ -81,20 +81,16 @@ def _reduce(like: Like, x: Tensor, term: Term | None, sums: Sequence[Sum], plan:
         out=statistics(results),
         x=_aligned(like, x),
         term=term and _conformed(like, term),
-        factors=kernels.Factors(*_pair([_aligned(like, total.factor) for total in sums])),
+        factors=kernels.Factors(*filled([_aligned(like, total.factor) for total in sums], 2)),
         first_scale=sums[0].scale,
         second_scale=sums[-1].scale,
         OUT=statistics(plan.loops[inputs:]),
         SHARED=statistics(plan.shared),
         TERM=term and Term._make(plan.loops[: inputs - count]),
-        FACTORS=kernels.Factors(*_pair(plan.loops[inputs - count : inputs])),
+        FACTORS=kernels.Factors(*filled(plan.loops[inputs - count : inputs], 2)),
         **plan.arguments,
     )
     return merge_parts(results[:count], results[count:], len(like.shape))
-
-
-def _pair(values: Sequence[Any]) -> tuple[Any, Any]:
-    return (*values, None, None)[:2]  # type: ignore[return-value]
 
 
 def _aligned(like: Like, tensor: Tensor | None) -> Any:
@@ -107,6 +103,10 @@ def _aligned(like: Like, tensor: Tensor | None) -> Any:
 
 def _conformed(like: Like, term: Term) -> Term:
     return Term._make([_aligned(like, tensor) for tensor in term])
+
+
+def _plan_spread(like: Like, terms: Sequence[Term], x: Tensor | None) -> _Plan:
+    return _plan(like, kinds_of([x, *[tensor for term in terms for tensor in term]]), ())
 
 
 def _plan_reduce(like: Like, term: Term | None, sums: Sequence[Sum], peak: Peak | None) -> _Plan:
@@ -139,10 +139,8 @@ def _plan(like: Like, kinds: Kinds, statistics: tuple[Shape, ...]) -> _Plan:
     shared, layouts = [], []
     for shape in statistics:
         kept = loops_of(shape)
-        shared.append(15 & ~(kept | (_STEP if folded and kept & _ROW else 0)))
-        copies = math.prod(
-            count for count, bit in zip(counts, (_OUTER, _STEP, _ROW, _COLUMN), strict=True) if shared[-1] & bit
-        )
+        shared.append(sum(_BITS) & ~(kept | (_STEP if folded and kept & _ROW else 0)))
+        copies = math.prod(count for count, bit in zip(counts, _BITS, strict=True) if shared[-1] & bit)
         strides = dense_strides(shape, like.channels_last and shape[1] > 1)
         layouts.append((shape, strides) if copies == 1 else ((copies, *shape), (math.prod(shape), *strides)))
     sizes = (samples, outers, steps, rows, length, *counts[1:])
@@ -182,7 +180,7 @@ class _StandIns:
 def _check_spread(like: Like, terms: Sequence[Term], x: Tensor | None) -> None:
     made = _StandIns(like, terms[0].source.device)
     terms, x = list(map(made.term, terms)), made.tensor(x)
-    plan = _plan(made.like, kinds_of([x, *[tensor for term in terms for tensor in term]]), ())
+    plan = _plan_spread(made.like, terms, x)
     checks.compare([_spread(made.like, terms, x, plan)], [plain_passes.spread(made.like, terms, x)], 0)
 
 

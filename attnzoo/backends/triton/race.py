@@ -4,6 +4,7 @@ Calls of about the same size share a verdict. Launches from Python count, since 
 """
 
 import copy
+import math
 import time
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -16,7 +17,7 @@ from attnzoo.devices import is_out_of_memory
 from attnzoo.ops.convolution import result_dtype
 from attnzoo.ops.dispatch import Deferred
 from attnzoo.ops.gating import base_of
-from attnzoo.ops.safety import are_readable, tensors_of
+from attnzoo.ops.safety import Conv, are_readable, tensors_of
 
 Contest = tuple[Callable[..., Any], Callable[..., Any]]
 """The same function with a kernel and without."""
@@ -30,21 +31,30 @@ _verdicts: dict[Hashable, bool] = {}
 
 
 def wins(
-    name: str, ours: Callable[..., Any], theirs: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]
-) -> bool:
-    """Whether `ours` is at least as fast as `theirs` on arguments like these, with a backward pass in training."""
-    x = base_of(args[0][0] if type(args[0]) is tuple else args[0])
+    name: str,
+    ours: Callable[..., Any],
+    theirs: Callable[..., Any],
+    x: Tensor,
+    args: tuple[Any, ...],
+    options: dict[str, Any],
+) -> bool | None:
+    """Whether `ours` is at least as fast as `theirs` on arguments like these, with a backward pass in training.
+
+    `x` is the first map among them. None means that no race can decide just now.
+    """
     if torch.are_deterministic_algorithms_enabled():  # a clock must not choose between two roundings
-        return x.is_cuda and x.numel() >= _SURE_SIZE
+        return (x.is_cuda and x.numel() >= _SURE_SIZE) or None
     size = min(x.numel(), _MOST_ELEMENTS).bit_length()
     key = (name, x.device, x.dtype, result_dtype(x), x.is_contiguous(), size, torch.is_grad_enabled(), _kind(args[1:]))
     if key not in _verdicts:
         if is_capturing(x.device) or not are_readable(args, x.device):
-            return False
+            return None
         with aside():
             leaves: list[Tensor] = []
             copies = _copied(args, max(1, _MOST_ELEMENTS * len(x) // x.numel()), leaves)
             ours_time, theirs_time = (_seconds(lambda f=f: f(*copies, **options), leaves) for f in (ours, theirs))  # type: ignore[misc]
+        if ours_time == math.inf:
+            return None
         _verdicts[key] = ours_time <= theirs_time
     return _verdicts[key]
 
@@ -52,8 +62,8 @@ def wins(
 def _kind(value: Any) -> Hashable:
     if isinstance(value, Tensor):
         return tuple([size == 1 for size in value.shape])
-    if isinstance(value, nn.Conv2d):
-        return value.in_channels, value.out_channels
+    if isinstance(value, Conv):
+        return value.in_channels, value.out_channels, value.kernel_size
     return tuple(map(_kind, value)) if isinstance(value, tuple) else value
 
 
@@ -62,7 +72,7 @@ def _copied(value: Any, samples: int, leaves: list[Tensor]) -> Any:
     if isinstance(value, Tensor | Deferred):
         leaves.append(base_of(value)[:samples].detach().requires_grad_(torch.is_grad_enabled()))
         return leaves[-1]
-    if isinstance(value, nn.Conv2d):
+    if isinstance(value, Conv):
         layer, (weight, bias) = copy.copy(value), tensors_of(value)
         own = {"weight": weight, "bias": bias}
         layer._parameters = {
@@ -98,5 +108,5 @@ def _seconds(function: Callable[[], Any], leaves: list[Tensor]) -> float:
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        return float("inf")
+        return math.inf
     return min(times)

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from attnzoo.backends.autograd import Gradients
 from attnzoo.backends.convolutions import Options, Wanted
-from attnzoo.backends.loops import dense, dense_strides, divide_up
+from attnzoo.backends.loops import dense_strides, divide_up
 from attnzoo.backends.triton.launch import block_for, launch
 from attnzoo.backends.triton.library import convolution_gradients
+from attnzoo.ops.layout import dense
 
 
 @triton.jit(do_not_specialize=["pixels", "height", "width"])

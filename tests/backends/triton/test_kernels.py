@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import attnzoo
-from attnzoo.backends.loops import dense
 from attnzoo.ops import dispatch, gating
+from attnzoo.ops.layout import dense
 from tests.backends import operations
 from tests.helpers import inject_random, output_and_gradients, pair, tiny_resnet
 
