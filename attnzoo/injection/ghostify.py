@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-from torch import nn
-
 from attnzoo.blocks import Block, Ghost
 from attnzoo.injection.attachment import CHILD, attachments
 from attnzoo.injection.inject import ModelT
 from attnzoo.injection.install import refuse_distributed
 from attnzoo.injection.selection import Selector, select, within
+from attnzoo.ops.safety import CONVOLUTIONS, Conv
 from attnzoo.tracing.shadow import unwrap
 
 # Fewer channels than this are an image, not features: a stem's input or a network's output.
@@ -26,8 +25,9 @@ def ghostify(
     """Replace eligible convolutions with new Ghost modules, in place, and return the model.
 
     This DISCARDS those convolutions' weights: it is for training from scratch. Eligible are plain
-    `nn.Conv2d` layers with an odd kernel larger than 1, no groups or dilation, padding that keeps
-    the size, and at least 8 channels in and out. `targets` and `exclude` are as in `inject`.
+    `nn.Conv1d`, `nn.Conv2d` and `nn.Conv3d` layers with an odd kernel larger than 1, no groups or
+    dilation, one stride, padding that keeps the size, and at least 8 channels in and out. `targets`
+    and `exclude` are as in `inject`.
     """
     host = unwrap(model)
     refuse_distributed(model, "ghostify")
@@ -42,18 +42,19 @@ def ghostify(
             kernels=kernels,
             stride=layer.stride[0],
             norm=norm,
+            spatial_dims=len(layer.kernel_size),
             device=layer.weight.device,
             dtype=layer.weight.dtype,
         ).train(layer.training)
         for path, layer in host.named_modules()
-        if path and type(layer) is nn.Conv2d and _is_eligible(layer) and within(path, roots)
+        if path and isinstance(layer, Conv) and _is_eligible(layer) and within(path, roots)
         if not within(path, excluded)
     }
     if not ghosts:
         raise ValueError(
             f"No convolution{'' if targets is None else ' in targets'} of {type(host).__name__} can become a Ghost. "
-            "That takes an nn.Conv2d with an odd kernel larger than 1, no groups or dilation, padding that "
-            f"keeps the size, and at least {_FEWEST_CHANNELS} channels in and out."
+            "That takes an nn.Conv1d, nn.Conv2d or nn.Conv3d with an odd kernel larger than 1, no groups or dilation, "
+            f"one stride, padding that keeps the size, and at least {_FEWEST_CHANNELS} channels in and out."
         )
     for path, layer in list(host.named_modules(remove_duplicate=False)):
         if layer in ghosts:
@@ -61,14 +62,15 @@ def ghostify(
     return model
 
 
-def _is_eligible(layer: nn.Conv2d) -> bool:
+def _is_eligible(layer: Conv) -> bool:
     same = tuple(size // 2 for size in layer.kernel_size)
     return (
-        all(size % 2 for size in layer.kernel_size)
+        type(layer) in CONVOLUTIONS
+        and all(size % 2 for size in layer.kernel_size)
         and max(layer.kernel_size) > 1
         and layer.padding in (same, "same")
         and layer.groups == 1
-        and layer.dilation == (1, 1)
-        and layer.stride[0] == layer.stride[1]
+        and max(layer.dilation) == 1
+        and len(set(layer.stride)) == 1
         and min(layer.in_channels, layer.out_channels) >= _FEWEST_CHANNELS
     )
