@@ -12,12 +12,14 @@ from attnzoo.cli.common import parse_options, parse_shapes, split_commas
 def bench(
     names: Annotated[list[str], typer.Argument(metavar="BLOCK|MODEL...", help="Blocks, or models as in `profile`.")],
     shapes: Annotated[
-        list[str] | None, typer.Option("--input", metavar="N,C,H,W", help="Repeat to time several shapes.")
+        list[str] | None,
+        typer.Option("--input", metavar="N,C,...", help="Of 1-D, 2-D or 3-D maps. Repeat to time several."),
     ] = None,
     block: Annotated[
         str | None, typer.Option("--inject", metavar="BLOCK", help="Time each model with this block too.")
     ] = None,
     R: common.Ratio = None,
+    budget: common.Budget = None,
     options: common.BlockOptions = None,
     targets: common.Targets = None,
     exclude: common.Exclude = None,
@@ -45,7 +47,7 @@ def bench(
     layout = common.output_format(format, as_json)
     for path in save or ():
         plotting.check_output(path, also=plotting.DATA_SUFFIXES)
-    block_options = parse_options(options, R=R)
+    block_options = parse_options(options, R=R, budget=budget)
     choice = site_choice(targets, exclude, where, (shapes or [])[:1])
     subjects: dict[str, Any] = {name: name if is_block(name) else open_model(name, model_options) for name in names}
     models = {name: subject for name, subject in subjects.items() if not is_block(name)}
@@ -53,11 +55,14 @@ def bench(
         raise ValueError(
             "--inject, --model-option, --target, --exclude and --where need a model; these are all blocks."
         )
+    if budget and len(models) < len(names):
+        raise ValueError("--budget is a share of a model's cost. Give models only, and --inject BLOCK.")
     for name, model in models.items():
         if block is None:
             maybe_inject(model, None, choice, block_options if len(models) == len(names) else {})
         else:
-            subjects[f"{name} + {block}"] = attnzoo.inject(copy.deepcopy(model), block, **choice, **block_options)
+            subjects[f"{name} + {block}"] = twin = copy.deepcopy(model)
+            maybe_inject(twin, block, choice, block_options)
     timings = attnzoo.benchmark(
         subjects,
         parse_shapes(shapes) or None,

@@ -19,6 +19,7 @@ from attnzoo.compat import tree_leaves
 from attnzoo.devices import as_device, is_out_of_memory
 from attnzoo.messages import unknown
 from attnzoo.ops import dispatch
+from attnzoo.ops.layout import CHANNELS_LAST, dense
 from attnzoo.profiling import measure
 from attnzoo.profiling.timings import Timing, Timings
 from attnzoo.progress import track
@@ -68,13 +69,13 @@ def benchmark(
     One that runs out of memory is marked, and the rest go on.
 
     Args:
-        subjects: Blocks (name, class or factory; built for each shape's channels) or models (copied,
-            so they stay as they are). A mapping gives them labels.
+        subjects: Blocks (name, class or factory; built for each shape's channels and rank) or models
+            (copied, so they stay as they are). A mapping gives them labels.
         shapes: Input shapes. The default is 16 × 64 × 48 × 48 for blocks, and a guess for a model.
         modes: "inference" (eval mode, no gradients) and "training" (forward and backward).
         dtypes: "fp32", "fp16" and "bf16", for weights and input alike. "fp16-mixed" and "bf16-mixed" keep
             float32 weights and run under autocast. On CUDA, "tf32" allows TF32 products and "fp32" does not.
-        formats: "contiguous" and "channels_last".
+        formats: "contiguous" and "channels_last", which for volumes is torch's `channels_last_3d`.
         compiled: Whether to use torch.compile; `(False, True)` times both.
         seconds: Time to spend on each measurement, spread over `rounds` turns.
         **options: For the blocks, such as `R=1.2`.
@@ -131,13 +132,13 @@ class _Run:
         case, device, timing = self._case, self._device, self._timing
         dtype, training, mixed = _DTYPES[case.dtype], _MODES[case.mode], case.dtype in _MIXED
         is_block = not isinstance(self._subject, nn.Module)
-        layout = _FORMATS[case.format] if len(case.shape) == 4 else torch.contiguous_format
+        last = case.format == "channels_last" and (is_block or len(case.shape) in CHANNELS_LAST)
         module = (
             _build(self._subject, case.shape, options).to(device, torch.float32 if mixed else dtype).train(training)
         )
-        if layout is torch.channels_last:
-            module.to(memory_format=layout)
-        x = torch.empty_like(as_inputs(module, case.shape).args[0], device=device, memory_format=layout)
+        if last:
+            _to_channels_last(module)
+        x = dense(torch.empty_like(as_inputs(module, case.shape).args[0], device=device), last)
         macs = dry_run(module, [as_inputs(module, x)], _ProductCounter, "")[0].macs
         function: Callable[[Tensor], Any] = torch.compile(module, dynamic=False) if timing.compiled else module
         if mixed:
@@ -178,6 +179,13 @@ class _Run:
             low, median, high = statistics.quantiles(self._times * 2, n=4, method="inclusive")
             self._timing.median_ms, self._timing.iqr_ms = 1e3 * median, 1e3 * (high - low)
         return self._timing
+
+
+def _to_channels_last(module: nn.Module) -> None:
+    """Not `module.to`, which refuses a model that has weights of both ranks."""
+    for tensor in itertools.chain(module.parameters(), module.buffers()):
+        if tensor.ndim in CHANNELS_LAST:
+            tensor.data = tensor.data.to(memory_format=CHANNELS_LAST[tensor.ndim])
 
 
 def _step(module: nn.Module, function: Callable[[Tensor], Any], x: Tensor, grads: list[Tensor] | None) -> None:
@@ -221,7 +229,8 @@ class _ProductCounter(Observer):
 def _build(subject: Subject, shape: Shape, options: dict[str, Any], **factory: Any) -> nn.Module:
     if isinstance(subject, nn.Module):
         return copy.deepcopy(unwrap(subject))
-    return registry.create(subject, shape[1], **options, **factory)
+    dims = {"spatial_dims": len(shape) - 2} if len(shape) - 2 in registry.entry(subject).ranks else {}
+    return registry.create(subject, shape[1], **(dims | options), **factory)
 
 
 def _labelled(subjects: Any) -> dict[str, Subject]:
