@@ -1,5 +1,7 @@
 """A layer with an adapter is one layer: merging the adapter removes everything inside it."""
 
+from collections.abc import Iterator
+
 from torch import nn
 
 from attnzoo.injection.nodes import COPIES, Node
@@ -8,6 +10,16 @@ from attnzoo.injection.nodes import COPIES, Node
 def is_wrapper(module: nn.Module) -> bool:
     """Whether `module` stands in for a layer that it holds, as peft's adapters of every kind do."""
     return "base_layer" in module._modules and hasattr(type(module), "get_base_layer")
+
+
+def base_parameters(module: nn.Module) -> Iterator[nn.Parameter]:
+    """Those of `module` without its adapters', which may have another dtype or be on the meta device."""
+    if is_wrapper(module):
+        yield from base_parameters(module.get_submodule("base_layer"))
+        return
+    yield from module.parameters(recurse=False)
+    for child in module.children():
+        yield from base_parameters(child)
 
 
 def low_rank_source(base: Node, update: Node) -> Node | None:

@@ -22,6 +22,8 @@ RECIPE = f"{CHILD}.{RECORD}"
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _FILES = (
     *("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
+    *("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.safetensors.index.json"),
+    "diffusion_pytorch_model.bin",
     *_ADAPTER_FILES,
 )
 _USUAL_ENTRIES = ("state_dict", "model", "model_state_dict")
@@ -36,7 +38,7 @@ def weights_file(path: storage.StrPath) -> Path:
         raise FileNotFoundError(f"There is no file {path}.")
     if found := next((path / name for name in _FILES if (path / name).is_file()), None):
         return found
-    raise FileNotFoundError(f"{path} holds none of {', '.join(_FILES)}. Pass one checkpoint's folder or file.")
+    raise FileNotFoundError(f"{path} holds none of {first_few(_FILES)}. Pass one checkpoint's folder or file.")
 
 
 def is_adapter(file: Path) -> bool:

@@ -27,3 +27,12 @@ def save_pretrained(original: Original, model: nn.Module, *args: Any, **kwargs: 
         return original(model, *args, **kwargs)
     finally:
         is_due.reset(token)
+
+
+def cannot_restore(source: str, model: nn.Module) -> ValueError:
+    """The error for a checkpoint whose blocks would otherwise be dropped."""
+    return ValueError(
+        f"{source} has attention that from_pretrained cannot put into {type(model).__name__}. Build the host as it "
+        "was when saved, and call attnzoo.load on it. For a folder from attnzoo 0.1, inject as before and call "
+        "load_state_dict."
+    )

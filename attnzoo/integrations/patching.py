@@ -12,6 +12,7 @@ from typing import Any
 
 _INTEGRATIONS = {
     "accelerate": "accelerate",
+    "diffusers.models.modeling_utils": "diffusers",
     "peft": "peft",
     "torch_pruning": "torch_pruning",
     "transformers.modeling_utils": "pretrained",
@@ -20,12 +21,18 @@ _INTEGRATIONS = {
 Original = Callable[..., Any]
 
 
-def around(owner: object, name: str) -> Callable[[Original], Original]:
-    """Replace a function or method with the decorated one, which gets the original first."""
+def around(owner: object, name: str, parameters: str = "") -> Callable[[Original], Original]:
+    """Replace a function or method with the decorated one, which gets the original first.
+
+    `parameters` names those that a private function must begin with, or `_` for any name.
+    """
 
     def replace(wrapper: Original) -> Original:
         found = inspect.getattr_static(owner, name)
         original = getattr(found, "__func__", found)
+        pairs = zip(parameters.split(), [*inspect.signature(original).parameters, None], strict=False)
+        if any(ours not in ("_", theirs) for ours, theirs in pairs):
+            raise AttributeError(f"{name} takes other arguments")
 
         @functools.wraps(original)
         def wrapped(*args: Any, **kwargs: Any) -> Any:

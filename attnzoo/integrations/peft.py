@@ -84,13 +84,18 @@ class AdaptedAttachment(Attachment, AuxiliaryTrainingWrapper):
     _active_adapter = ()
     _loaded_from: str | None = None
     _loading: str | None = None
+    _enabled_before: bool | None = None
+    """Set while peft has switched the block off, which `attnzoo.disabled` may have done already."""
 
     @property
     def disable_adapters(self) -> bool:
-        return not self.enabled
+        return self._enabled_before is not None
 
     def enable_adapters(self, enabled: bool) -> None:
-        self.enabled = enabled
+        if enabled and self._enabled_before is not None:
+            self.enabled, self._enabled_before = self._enabled_before, None
+        elif not enabled and self._enabled_before is None:
+            self.enabled, self._enabled_before = False, self.enabled
 
     def check_set_adapter(self, adapter_name: str | list[str]) -> None:
         return None
@@ -150,9 +155,17 @@ def _is_target(original: Original, config: PeftConfigMixin, key: str) -> Any:
     return not is_attention(key) and original(config, key)
 
 
-@around(other, "_is_valid_match")
+@around(other, "_is_valid_match", "key target_key")
 def _is_module_to_save(original: Original, key: str, target_key: str) -> bool:
     return not is_attention(key) and original(key, target_key)
+
+
+@around(PeftModel, "_setup_prompt_encoder", "self adapter_name")
+def _add_prompts(original: Original, model: PeftModel, adapter_name: str) -> None:
+    """It freezes everything in the model."""
+    original(model, adapter_name)
+    for _, _, attachment in attachments(model):
+        attachment.requires_grad_(not model.peft_config[adapter_name].inference_mode)
 
 
 @around(peft_model, "get_layer_status")

@@ -24,14 +24,7 @@ def _write_notice(original: Original, config: PreTrainedConfig) -> dict[str, Any
     return original(config) | ({"transformers_weights": notice.NOTICE} if notice.is_due.get() else {})
 
 
-@around(modeling_utils, "_get_resolved_checkpoint_files")
-def _pass_notice(original: Original, *args: Any, **kwargs: Any) -> Any:
-    if "attnzoo.load(" in (kwargs.get("transformers_explicit_filename") or ""):
-        del kwargs["transformers_explicit_filename"]
-    return original(*args, **kwargs)
-
-
-@around(PreTrainedModel, "_load_pretrained_model")
+@around(PreTrainedModel, "_load_pretrained_model", "model state_dict checkpoint_files")
 def _load(
     original: Original,
     model: PreTrainedModel,
@@ -47,11 +40,7 @@ def _load(
         source = str(files[0].parent) if files else "The state dict"
         needed = _sites_in_model(report.unexpected_keys)
         if _restore(model, saved, source) < needed or not any(key.endswith(RECIPE) for key in homeless):
-            raise ValueError(
-                f"{source} has attention that from_pretrained cannot put into {type(model).__name__}. Build the host "
-                "as it was when saved, and call attnzoo.load on it. For a folder from attnzoo 0.1, inject as before "
-                "and call load_state_dict."
-            )
+            raise notice.cannot_restore(source, model)
         report.unexpected_keys -= homeless
     return result
 
@@ -60,6 +49,13 @@ def _load(
 def _buffers_to_refill(original: Original, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
     """Loading ends by emptying these, for the host to fill again."""
     return ((key, buffer) for key, buffer in original(*args, **kwargs) if buffer.is_meta or not is_attention(key))
+
+
+@around(modeling_utils, "_get_resolved_checkpoint_files")
+def _pass_notice(original: Original, *args: Any, **kwargs: Any) -> Any:
+    if "attnzoo.load(" in (kwargs.get("transformers_explicit_filename") or ""):
+        del kwargs["transformers_explicit_filename"]
+    return original(*args, **kwargs)
 
 
 def _sites_in_model(unexpected: set[str]) -> int:

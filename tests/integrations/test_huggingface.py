@@ -1,6 +1,7 @@
-"""transformers and peft."""
+"""transformers, peft, accelerate and diffusers."""
 
 import copy
+import json
 import pickle
 import subprocess
 import sys
@@ -116,6 +117,21 @@ def test_checkpoints_reopen_in_a_new_process(tmp_path):
     torch.save(expected, tmp_path / "expected.pt")
     code = WITHOUT_ATTNZOO + f"from {__name__} import reopen; reopen(sys.argv[1])"
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+
+
+@pytest.mark.parametrize("shard", ["1GB", "10KB"])
+def test_diffusers(shard, tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    kind, blocks = diffusers.UNet2DModel, {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    host = kind(block_out_channels=[8], norm_num_groups=4, layers_per_block=1, add_attention=False, **blocks)
+    model = inject_random(host.eval(), "cbam", example_input=(X, torch.ones(2)))
+    model.save_pretrained(tmp_path, max_shard_size=shard)
+    for again in (kind.from_pretrained(tmp_path), attnzoo.load(kind.from_config(model.config), tmp_path)):
+        torch.testing.assert_close(again.eval()(X, 1).sample, model(X, 1).sample)
+    # What a process without attnzoo reads.
+    fields = json.loads((tmp_path / "config.json").read_text())
+    with pytest.raises(ValueError, match=r"attnzoo\.load"):
+        diffusers.quantizers.DiffusersAutoQuantizer.from_config(fields["quantization_config"])
 
 
 def test_from_pretrained_with_another_head_or_none(tmp_path):
@@ -254,6 +270,26 @@ def test_blocks_train_beside_lora_and_survive_merging(order):
     torch.testing.assert_close(merged(X).logits, want)
     torch.testing.assert_close(attnzoo.load(vit(), merged.state_dict()).eval()(X).logits, want)
     assert b"peft" not in pickle.dumps(merged).replace(b"_hf_peft", b"")
+
+
+def test_blocks_train_beside_prompts(tmp_path):
+    def classifier():
+        return transformers.BertForSequenceClassification(bert().config)
+
+    config = peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=2)
+    model = peft.get_peft_model(inject_random(pretrained(classifier), "gc"), config).eval()  # gc has a layer `score`
+    assert weights(model).requires_grad
+    model.save_pretrained(tmp_path)
+    again = peft.PeftModel.from_pretrained(pretrained(classifier), tmp_path)
+    torch.testing.assert_close(again(IDS).logits, model(IDS).logits)
+
+
+def test_disable_adapter_leaves_disabled_blocks_off():
+    with attnzoo.disabled(with_lora("peft first")) as model:
+        want = model(X).logits
+        with model.disable_adapter():
+            pass
+        assert torch.equal(model(X).logits, want)
 
 
 def test_attention_never_runs_without_its_adapter_or_with_another(tmp_path):
