@@ -6,7 +6,7 @@ import datetime
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as distributed
@@ -123,4 +123,4 @@ class Processes:
 @functools.cache
 def _patient_group(world: distributed.ProcessGroup | None) -> distributed.ProcessGroup:
     """The processes of `world` again, without its limit of a few minutes on a wait."""
-    return distributed.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+    return cast(distributed.ProcessGroup, distributed.new_group(backend="gloo", timeout=_LONGEST_WAIT))

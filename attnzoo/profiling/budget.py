@@ -1,8 +1,9 @@
 """The largest elastic ratio whose cost fits a share of the host's."""
 
 import bisect
+import copy
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -18,7 +19,6 @@ from attnzoo.tables import count
 from attnzoo.tracing.shadow import unwrap, weightless_copy
 
 Budget = Mapping[str, float]
-Blocks = BlockSpec | Sequence[BlockSpec]
 
 _COSTS = {"macs": "MACs", "params": "parameters"}
 # Every number of three figures from 0.0001 to 999.
@@ -39,16 +39,8 @@ def check_budget(budget: Budget, options: Mapping[str, Any]) -> None:
         raise ValueError("A budget chooses R. Give one of them.")
 
 
-def each_block(blocks: Blocks) -> list[BlockSpec]:
-    return list(blocks) if isinstance(blocks, Sequence) and not isinstance(blocks, str) else [blocks]
-
-
-def label(blocks: Blocks) -> str:
-    return "+".join(map(registry.label, each_block(blocks)))
-
-
-def is_elastic(blocks: Blocks) -> bool:
-    return any("R" in registry.options_of(block) for block in each_block(blocks))
+def is_elastic(block: BlockSpec) -> bool:
+    return "R" in registry.options_of(block)
 
 
 def fits(cost: Profile, host: Profile, budget: Budget) -> bool:
@@ -60,26 +52,36 @@ def count_on(model: nn.Module, example_input: Any) -> Profile:
     return profile(model) if example_input is None else profile(model, example_input)
 
 
-def fit_budget(model: nn.Module, blocks: Blocks, budget: Budget, **keywords: Any) -> dict[str, float]:
-    """`widest` for an injection with these `keywords`. It is tried on weightless copies."""
+def needs_weights(model: nn.Module, example_input: Any) -> bool:
+    """Whether the model can be counted only by a real run, because it branches on values or is quantised."""
+    try:
+        count_on(weightless_copy(model), example_input)
+    except ValueError:
+        return True
+    return False
+
+
+def fit_budget(model: nn.Module, block: BlockSpec, budget: Budget, **keywords: Any) -> dict[str, float]:
+    """`widest` for an injection with these `keywords`. It is tried on copies, without weights if possible."""
     check_budget(budget, keywords)
     host, example_input = unwrap(model), keywords.get("example_input")
+    duplicate = copy.deepcopy if needs_weights(host, example_input) else weightless_copy
 
     def cost_with(**ratio: Any) -> Profile:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", SkippedSitesWarning)  # the real injection gives it
-            twin = inject(weightless_copy(host), blocks, **keywords, **ratio)  # type: ignore[arg-type]
+            twin = inject(duplicate(host), block, **keywords, **ratio)
         return count_on(twin, example_input)
 
-    return widest(blocks, cost_with, count_on(weightless_copy(host), example_input), budget)
+    return widest(block, cost_with, count_on(host, example_input), budget)
 
 
-def widest(blocks: Blocks, cost_with: Callable[..., Profile], host: Profile, budget: Budget) -> dict[str, float]:
-    """The option `R` with the largest value that fits, or no option for blocks that have no R and fit.
+def widest(block: BlockSpec, cost_with: Callable[..., Profile], host: Profile, budget: Budget) -> dict[str, float]:
+    """The option `R` with the largest value that fits, or no option for a block that has no R and fits.
 
     `cost_with(**option)` counts the whole model. If nothing fits, the error gives the smallest cost.
     """
-    elastic = is_elastic(blocks)
+    elastic = is_elastic(block)
     least = cost_with(R=_RATIOS[0]) if elastic else cost_with()
     if not fits(least, host, budget):
         over = [
@@ -89,7 +91,7 @@ def widest(blocks: Blocks, cost_with: Callable[..., Profile], host: Profile, bud
             if not fits(least, host, {name: share})
         ]
         raise ValueError(
-            f"{label(blocks)!r} does not fit the budget. The smallest possible cost is {'; and '.join(over)}. "
+            f"{registry.label(block)!r} does not fit the budget. The smallest possible cost is {'; and '.join(over)}. "
             "Raise the budget, or choose fewer sites or another block."
         )
     if not elastic:
