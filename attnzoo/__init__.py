@@ -18,6 +18,9 @@ _EXPORTS = {
     "injection.lifecycle": "disabled eject freeze_host injected unfreeze_host",
     "injection.persistence": "load save",
     "injection.ghostify": "ghostify",
+    "comparing.api": "compare",
+    "comparing.candidates": "Candidate",
+    "comparing.comparison": "Comparison",
     "profiling.count": "profile",
     "profiling.cost": "Profile",
     "profiling.benchmark": "benchmark",
@@ -30,6 +33,9 @@ __all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
     from attnzoo.blocks import *  # noqa: F403
+    from attnzoo.comparing.api import compare as compare
+    from attnzoo.comparing.candidates import Candidate as Candidate
+    from attnzoo.comparing.comparison import Comparison as Comparison
     from attnzoo.injecting import inject as inject
     from attnzoo.injection.ghostify import ghostify as ghostify
     from attnzoo.injection.inject import SkippedSitesWarning as SkippedSitesWarning

@@ -85,16 +85,26 @@ def test_compare_with_a_block_of_your_own(run, tmp_path, monkeypatch):
     assert {row["name"]: row["added_params"] for row in rows} == added and all(row["median_ms"] for row in rows)
 
 
+def test_compare_tries_places_and_a_budget(run):
+    line = f"compare {TINY} --blocks rema,eca,pa --where branch,output --budget params=0.04 --input 1,3,8,8"
+    rows = run(f"{line} --seconds 0 --json")["results"]
+    assert [row["name"] for row in rows if not row["error"]] == ["none", "eca", "eca where=output"]
+    assert "smallest possible cost" in rows[1]["error"] and rows[3]["median_ms"] is None
+
+
 def test_compare_says_what_it_did_not_count(run, monkeypatch):
     monkeypatch.setattr(attnzoo.SE, "forward", lambda self, x: x.sort().values)
     rows = run(f"compare {TINY} --blocks se --input 1,3,8,8 --seconds 0.005 --json")["results"]
     assert [row["uncounted"] for row in rows] == ["", "sort"]
 
 
-def test_compare_trains_over_seeds(run, photographs):
+def test_compare_trains_over_seeds(run, photographs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     line = f"compare tiny_sr -m scale=2 -m channels=4 -m blocks=1 --blocks se --data {photographs} --steps 3 --seeds 2"
     rows = run(f"{line} --input 1,3,8,8 --seconds 0.005 --device cpu --json")["results"]
     assert [len(set(row["psnr_by_seed"])) for row in rows] == [2, 2] and all(row["verdict"] for row in rows)
+    monkeypatch.delattr("attnzoo.sr.train")  # the same command finds its trials again
+    assert run(f"{line} --input 1,3,8,8 --seconds 0.005 --device cpu --json")["results"] == rows
 
 
 def test_train_eval_upscale_maps(run, photographs, tmp_path):
@@ -140,6 +150,9 @@ def test_unreadable_image_fails_the_command(run, tmp_path):
         ("bench se --save out.txt", 1, "must end in"),
         ("compare vit_tiny_patch16_224 --blocks cbam --seconds 0.01", 1, "These blocks would work"),
         (f"compare {TINY} --data .", 1, "whole number of times"),
+        (f"compare {TINY} --blocks se -o scale=2", 1, "Unknown option 'scale'"),
+        (f"compare {TINY} --budget 0.25", 2, "like macs=0.25"),
+        (f"compare {TINY} --budget macs=1 -R 1", 1, "Give one"),
         ("eval bicubic --data .", 1, "needs a scale"),
         ("eval bicubic --scale 2 --data nowhere", 1, "no folder nowhere"),
         ("upscale gran a.png b.png", 1, "no trained weights"),

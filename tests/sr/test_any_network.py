@@ -115,12 +115,12 @@ def test_injected_network_starts_at_its_score_trains_resumes_upscales_and_export
     torch.testing.assert_close(torch.tensor(session.run(None, {"image": x.numpy()})[0]), model(x), atol=1e-4, rtol=1e-4)
 
 
-def test_profile_sites_and_compare_take_a_checkpoint(run, checkpoint, photographs):
+def test_profile_sites_and_compare_take_a_checkpoint(run, checkpoint, photographs, tmp_path):
     result = run(f"profile {checkpoint} --inject se --input 1,3,13,13")
     assert result["baseline"]["params"] == sum(p.numel() for p in NETWORKS["multiple of 8"]().parameters())
     assert result["params"] > result["baseline"]["params"] and run(f"sites {checkpoint} --inject rema")
     line = f"compare {checkpoint} --blocks se --data {photographs} --steps 1 --seeds 2 --set patch=8 --input 1,3,9,9"
-    rows = run(f"{line} --seconds 0.005 --device cpu")["results"]
+    rows = run(f"{line} --seconds 0.005 --device cpu --out {tmp_path}/trials")["results"]
     assert [len(set(row["psnr_by_seed"])) for row in rows] == [2, 2]
 
 

@@ -19,7 +19,6 @@ from attnzoo.processes import Processes
 from attnzoo.sr.data import Batches
 from attnzoo.sr.pairs import find_pairs
 from attnzoo.sr.run_folder import RunFolder
-from attnzoo.sr.seeds import verdicts
 
 MODEL = {"scale": 2, "channels": 8, "blocks": 1}
 SETTINGS = {"steps": 12, "validate_steps": 4, "batch_size": 4, "patch": 12}
@@ -160,15 +159,6 @@ def test_the_papers_recipes():
     assert sr.RECIPES["rema"].override(steps=5).epochs is None
     with pytest.raises(TypeError, match="Did you mean 'batch_size'"):
         sr.RECIPES["rema"].override(batchsize=2)
-
-
-def test_noise_is_never_ranked():
-    assert verdicts([[30.0, 30.2, 29.8], [30.1, 30.3, 29.9], [25.0, 25.1, 25.2]]) == [
-        "within noise",
-        "within noise",
-        "lower",
-    ]
-    assert verdicts([[30.0, 30.01], [31.0, 31.01]]) == ["lower", "best"]
 
 
 def test_the_chosen_gpu_is_used(photographs, tmp_path, monkeypatch):

@@ -1,0 +1,1 @@
+"""Whether a block helps a model, and at what cost."""
