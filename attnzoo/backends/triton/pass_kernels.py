@@ -68,7 +68,7 @@ def _offsets(sample: tl.tensor, indices: tl.tuple, extents: tl.tuple, LOOPS: tl.
     """A tile of offsets, one row high or one column wide where the tensor does not vary."""
     offsets = sample + tl.zeros((1, 1), tl.int64)
     for loop in tl.static_range(4):
-        if LOOPS & (OUTER >> loop):
+        if (OUTER >> loop) & LOOPS:
             offsets = offsets * extents[loop] + indices[loop]
     return offsets
 
@@ -162,7 +162,7 @@ def _write(
     numbers, counts, samples = place
     copy = tl.zeros((), tl.int64)
     for loop in tl.static_range(4):
-        if SHARED & (OUTER >> loop):
+        if (OUTER >> loop) & SHARED:
             copy = copy * counts[loop] + numbers[loop]
     tl.store(out + _offsets(copy * samples + sample, indices, extents, LOOPS), values, _inside(indices, extents, LOOPS))
 
