@@ -14,7 +14,7 @@ import attnzoo
 from attnzoo.ops import dispatch, gating
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.enlarged import convolve_enlarged
-from tests.helpers import output_and_gradients, pair
+from tests.helpers import FORMATS, laid_out, output_and_gradients, pair
 
 GATES = {"share", "defer", "scale"}
 EXPECTED = {
@@ -47,6 +47,34 @@ def test_kernels_run_by_default_on_large_maps(name):
     for ours, theirs in zip(got, output_and_gradients(equations, block, x), strict=True):
         assert (ours - theirs).norm() <= 5e-3 * theirs.norm()  # a ReLU input near zero may change sides
     torch.testing.assert_close(got[0], equations(x), rtol=1e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("memory_format", FORMATS)
+@pytest.mark.parametrize("shape", [(8, 16, 2048), (1, 32, 12, 16, 17)])
+@pytest.mark.parametrize("name", EXPECTED)
+def test_kernels_run_by_default_on_large_signals_and_volumes(name, shape, memory_format):
+    block, equations = pair(name, shape[1], torch.float32, spatial_dims=len(shape) - 2)
+    x = laid_out(torch.randn(shape), memory_format)
+    expected = EXPECTED[name] - {"winograd"}
+    if name == "rema":
+        expected -= {"stencil"} if len(shape) == 5 else {"stencil", "enlarged"}
+    if name == "ghost":  # its depthwise layers get a third of the channels
+        x = laid_out(torch.cat([x, x]), memory_format)
+    if name == "ca" and len(shape) == 3:  # a signal is its own strip
+        expected = {"share", "scale"}
+    with dispatch.recording() as chosen:
+        got = output_and_gradients(block, block, x)
+    assert {form.name for form in chosen} >= expected
+    for ours, theirs in zip(got, output_and_gradients(equations, block, x), strict=True):
+        assert (ours - theirs).norm() <= 5e-3 * theirs.norm()
+
+
+@pytest.mark.parametrize(("answer", "asked"), [(False, 1), (None, 3)])
+def test_only_a_lasting_decline_is_remembered(answer, asked):
+    trials, op = [], dispatch.Op(torch.neg, describe=lambda x: x.shape)
+    op.register(dispatch.Form("triton", "never", torch.abs, trial=lambda *_: trials.append(1) or answer))
+    assert [op(torch.ones(1)).item() for _ in range(3)] == [-1] * 3
+    assert len(trials) == asked
 
 
 def test_kernels_run_under_autocast_and_on_wide_small_maps():

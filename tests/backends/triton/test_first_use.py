@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import attnzoo
 from attnzoo.backends.triton import checks, race
 from attnzoo.ops import dispatch, gating
+from attnzoo.ops.convolution import convolve
 from tests.helpers import output_and_gradients, pair
 
 
@@ -65,6 +66,25 @@ def test_one_warning_and_the_reference_result(name, module, spoiled, device, mon
             got = output_and_gradients(lambda x: checkpoint(block, x, use_reentrant=False), block, x)
     assert len([warning for warning in caught if "Triton" in str(warning.message)]) == 1
     torch.testing.assert_close(got, output_and_gradients(equations, block, x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("obstacle", ["capture", "memory"])
+def test_a_kernel_gets_its_trial_once_an_obstacle_is_gone(obstacle, device, monkeypatch):
+    def run_out(launch, kernel, arguments):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    layer = torch.nn.Conv2d(4, 4, 3, padding=1, device=device, dtype=torch.float16)
+    x = torch.randn(1, 4, 5, 6, device=device).half().contiguous(memory_format=torch.channels_last)
+    with monkeypatch.context() as patch, dispatch.recording() as chosen:
+        if obstacle == "capture":
+            patch.setattr(checks, "is_capturing", lambda device: True)
+        else:
+            spoil(patch, "rectified", run_out)
+        convolve(x, layer, True)
+    assert not chosen
+    with dispatch.recording() as chosen:
+        convolve(x, layer, True)
+    assert [form.name for form in chosen] == ["rectified"]
 
 
 def test_trials_leave_the_random_numbers_alone(device):

@@ -110,6 +110,18 @@ def test_blocks(name, autocast, device):
         assert (ours - theirs).norm() < (0.08 if autocast else 1e-5) * theirs.norm()
 
 
+@pytest.mark.parametrize(("name", "shape"), [("rsam", (1, 3, 2, 2, 3)), ("ca", (1, 3, 2, 3, 4)), ("rsam", (1, 3, 5))])
+def test_blocks_at_other_ranks(name, shape, device):
+    block, equations = pair(name, shape[1], torch.float32, spatial_dims=len(shape) - 2)
+    block.to(device)
+    x = torch.randn(shape, device=device)
+    with dispatch.recording() as chosen:
+        got = output_and_gradients(block, block, x)
+    names = {form.name for form in chosen if form.backend == "triton"}
+    assert "share" in names and ("enlarged" in names) == (name == "rsam" and len(shape) == 5)
+    torch.testing.assert_close(got, output_and_gradients(equations, block, x), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("name", ["cbam", "rema"])
 def test_an_injected_resnet_trains_with_the_reference_forms_losses(name, device):
     injected = inject_random(tiny_resnet(), name).to(device).train()
