@@ -59,6 +59,7 @@ class CausalityWatch:
         """Whether the first layer to mix positions plainly looks both ways."""
         self._model = model
         self._shifted = False
+        self._mixed_axes: set[int] = set()
         self._masked_sizes: set[int] = set()
         """Of the constants that were multiplied or written to. Any of them may be a masked kernel."""
 
@@ -86,11 +87,15 @@ class CausalityWatch:
             layer = self._model.get_submodule(path)
             masked = args[1].numel() in self._masked_sizes
             plain = not masked and (name == "conv2d" or not self._shifted) and _has_last_tap(layer)
-            self.starts_two_way = plain and _is_centred(*args)
+            axes = _centred_axes(*args) if plain else None
+            self._mixed_axes |= axes or set()
+            complete = len(self._mixed_axes) == args[1].ndim - 2
+            if axes is None or complete or name != "conv3d":  # video networks mix space first, and time later
+                self.starts_two_way = axes is not None and complete
 
     def inspect(self, constants: list[Tensor]) -> None:
         """Look at buffers and example inputs."""
-        if any(map(_is_triangular, constants)):
+        if any(map(_is_lopsided, constants)):
             self.sign = "a triangular mask"
 
     def operator(self, name: str, args: Any, kwargs: dict[str, Any], output: Any, dependent: bool) -> None:
@@ -128,16 +133,19 @@ def _has_last_tap(layer: nn.Module) -> bool:
     return all(weight.flatten(2)[..., -1].any() for weight in kernels[:1])
 
 
-def _is_centred(x: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, *rest: Any) -> bool:
+def _centred_axes(x: Tensor, weight: Tensor, bias: object = None, stride: Any = (1,), *rest: Any) -> set[int] | None:
+    """The axes along which a convolution mixes, or None unless it looks both ways along each."""
     padding, spans = _padding_and_spans(weight, rest)
     earlier = x.__dict__.get("_padding", [])
-    if any(before > after for before, after in zip(earlier[::2], earlier[1::2], strict=True)) or 0 in spans:
-        return False
+    if any(before > after for before, after in zip(earlier[::2], earlier[1::2], strict=True)):
+        return None
+    axes = {axis for axis, span in enumerate(spans) if span}
+    # Along time, no padding may mean that the end is "now". Images and volumes are cut into patches that way.
+    patches = weight.ndim == 4 or (weight.ndim == 5 and tuple(stride) == tuple(weight.shape[2:]))
     if isinstance(padding, str):
-        return padding == "same" or weight.ndim == 4
-    sides = [(padding[axis % len(padding)], span) for axis, span in enumerate(spans)]
-    # Along time, no padding may mean that the end is "now". Images are cut into patches that way.
-    return all(side < span and (side > 0 or weight.ndim == 4) for side, span in sides)
+        return axes if padding == "same" or patches else None
+    sides = [(padding[axis % len(padding)], spans[axis]) for axis in axes]
+    return axes if all(side < span and (side > 0 or patches) for side, span in sides) else None
 
 
 def _padding_and_spans(weight: Tensor, rest: tuple[Any, ...]) -> tuple[Any, list[int]]:
@@ -151,6 +159,16 @@ def _is_triangular(mask: Tensor) -> bool:
     corner = mask[(0,) * (mask.ndim - 2)][:32, :32]
     future = torch.ones_like(corner, dtype=torch.bool).triu(1)
     return bool(((corner == corner[0, -1]) == future).all())
+
+
+def _is_lopsided(mask: Tensor) -> bool:
+    """Whether a square of two values has them in opposite corners, as a mask that is causal by frames also does."""
+    if mask.is_meta or mask.ndim < 2 or mask.shape[-1] != mask.shape[-2] or mask.shape[-1] < 3 or not mask.numel():
+        return False
+    square = mask[(0,) * (mask.ndim - 2)]
+    future, past = square[0, -1], square[-1, 0]
+    is_flat = bool(future != past and (square[-1] == past).all())
+    return _is_triangular(mask) or (is_flat and bool(((square == future) | (square == past)).all()))
 
 
 def _is_bidirectional(args: Any) -> bool:

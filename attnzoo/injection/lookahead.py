@@ -21,6 +21,7 @@ from attnzoo.tracing.operators import Observer
 from attnzoo.tracing.run import real_run
 
 _LARGEST_SIDE = 64
+_LARGEST_VALUE = 1e12
 # Untouched positions mostly agree to the bit, though an FFT spreads its rounding over all of them. The gap
 # within each pair keeps mixing that is faint in both directions, as in a new network, from passing for one-way.
 _SILENT_AND_CLEAR = ((0.0, 1e-6), (2e-6, 5e-5))
@@ -70,12 +71,24 @@ class _Fingerprints(Observer):
 
 
 def _fingerprint(x: Tensor) -> _Fingerprint:
-    """Two sums a position, since a change can cancel in one."""
-    values, angles = x.float().nan_to_num(0, 0, 0), torch.arange(x.numel(), device=x.device).view(x.shape)
-    mixed = [values * angles.cos(), values * angles.sin()]
-    others = [[other for other in range(x.ndim) if other != axis] for axis in range(x.ndim)]
-    sizes = [torch.linalg.vector_norm(values, dim=axes).max().clamp(min=1e-30) for axes in others]
-    return _Fingerprint([torch.stack([part.sum(axes) for part in mixed], 1) for axes in others], sizes)
+    """Two sums a position, since a change can cancel in one. After the first contraction everything is small."""
+    values = x.float()
+    parts = [_along_leading_axes(values), _along_leading_axes(values.mT)]
+    if not all(size.isfinite() for size in parts[0].sizes):
+        values = values.nan_to_num(0, 0, 0).clamp(-_LARGEST_VALUE, _LARGEST_VALUE)
+        parts = [_along_leading_axes(values), _along_leading_axes(values.mT)]
+    return _Fingerprint([*parts[0].sums, parts[1].sums[-1]], [*parts[0].sizes, parts[1].sizes[-1]])
+
+
+def _along_leading_axes(x: Tensor) -> _Fingerprint:
+    angles = torch.arange(x.shape[-1], device=x.device)
+    sums, squares = x @ torch.stack([angles.cos(), angles.sin()], 1), torch.linalg.vector_norm(x, dim=-1).square()
+    sums = sums * (2**0.5 * torch.arange(sums.numel(), device=x.device).view(sums.shape).cos())
+    rows = [(sums.movedim(axis, 0), squares.movedim(axis, 0)) for axis in range(x.ndim - 1)]
+    return _Fingerprint(
+        [pairs.reshape(len(pairs), -1, 2).sum(1) for pairs, _ in rows],
+        [squared.reshape(len(squared), -1).sum(1).max().sqrt().clamp(min=1e-30) for _, squared in rows],
+    )
 
 
 def _changed(old: _Fingerprint, new: _Fingerprint) -> list[Tensor]:

@@ -114,6 +114,29 @@ def test_patches_under_a_causal_mask():
     assert carriers(model, example_input=(2, 3, 28, 28)) == []
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_video_that_mixes_space_first_and_time_later(causal):
+    def forward(m, x):
+        return (y := m.space(x)) + m.time(y)
+
+    time = nn.Conv3d(4, 4, (3, 1, 1), padding=(1, 0, 0))
+    time.weight.data[:, :, -1] *= not causal
+    model = Net(forward, space=nn.Conv3d(3, 4, (1, 3, 3), padding=(0, 1, 1)), time=time)
+    assert carriers(model, example_input=(2, 3, 8, 4, 4)) == ([] if causal else ["time"])
+
+
+def test_video_patches_under_a_stored_mask_that_is_causal_by_frames():
+    def forward(m, x):
+        y = m.patches(x).flatten(2).mT
+        return y + m.out((y @ y.mT + m.future).softmax(-1) @ y)
+
+    model, frames = Net(forward, patches=nn.Conv3d(3, 4, 2, 2), out=nn.Linear(4, 4)), torch.arange(16) // 4
+    model.register_buffer("future", -1e9 * (frames > frames[:, None]))
+    assert carriers(model, example_input=(2, 3, 8, 4, 4)) == []
+    model.future.zero_()
+    assert carriers(model, example_input=(2, 3, 8, 4, 4)) == ["out"]
+
+
 def test_transformer_with_its_mask_in_the_example():
     model, mask = nn.Transformer(8, 2, 1, 1, 16, batch_first=True), nn.Transformer.generate_square_subsequent_mask(6)
     example = {"src": torch.randn(2, 6, 8), "tgt": torch.randn(2, 6, 8), "tgt_mask": mask}
