@@ -1,11 +1,11 @@
 """Make injected blocks part of a peft adapter: trained with it, saved with it and switched off with it."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import peft
 import torch
-from peft import PeftModel, peft_model
+from peft import LoraModel, PeftModel, peft_model
 from peft.config import PeftConfigMixin
 from peft.tuners import tuners_utils
 from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper, other
@@ -33,7 +33,7 @@ def with_host_names(tensors: State) -> State:
     return {_host_name(key): value for key, value in tensors.items() if not _is_copy(key)}
 
 
-def load_adapter(model: Any, tensors: State, source: str) -> None:
+def load_adapter(model: PeftModel, tensors: State, source: str) -> None:
     """Load an adapter's own weights into the model's active adapter."""
     names = model.active_adapters  # a method in transformers' own models
     name = (names() if callable(names) else names)[0]
@@ -136,7 +136,7 @@ class AdaptedAttachment(Attachment, AuxiliaryTrainingWrapper):
     def unload_and_optionally_merge_module(self, *args: Any, **kwargs: Any) -> nn.Module:
         return self
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         return object.__new__, (Attachment,), self.__getstate__()  # so that a merged model opens without peft
 
 
@@ -151,7 +151,7 @@ Attachment.named_modules = _named_modules  # type: ignore[method-assign, assignm
 
 
 @around(tuners_utils, "check_target_module_exists")
-def _is_target(original: Original, config: PeftConfigMixin, key: str) -> Any:
+def _is_target(original: Original, config: PeftConfigMixin, key: str) -> object:
     return not is_attention(key) and original(config, key)
 
 
@@ -166,6 +166,16 @@ def _add_prompts(original: Original, model: PeftModel, adapter_name: str) -> Non
     original(model, adapter_name)
     for _, _, attachment in attachments(model):
         attachment.requires_grad_(not model.peft_config[adapter_name].inference_mode)
+
+
+@around(LoraModel, "_enable_peft_forward_hooks", "self")
+def _mix_adapters(original: Original, model: LoraModel, *args: Any, **kwargs: Any) -> object:
+    if "__base__" in (kwargs.get("adapter_names") or ()) and any(found.enabled for _, _, found in attachments(model)):
+        raise ValueError(
+            "attnzoo's blocks run on the whole batch, so adapter_names cannot give some samples the base model. "
+            "Run those in a call of their own, under disable_adapter()."
+        )
+    return original(model, *args, **kwargs)
 
 
 @around(peft_model, "get_layer_status")

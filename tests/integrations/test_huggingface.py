@@ -264,6 +264,8 @@ def test_blocks_train_beside_lora_and_survive_merging(order):
     assert all(block.mlp.fc2.weight.grad.any() for block in blocks.values())
     with model.disable_adapter():
         torch.testing.assert_close(model(X).logits, pretrained(vit)(X).logits)
+    with pytest.raises(ValueError, match="disable_adapter"):
+        model(X, adapter_names=["default", "__base__"])
     assert model.get_model_status().active_adapters == ["default"]
     merged = model.merge_and_unload()
     assert list(attnzoo.injected(merged).values()) == list(blocks.values())
