@@ -6,11 +6,13 @@ every operation takes its reference form. The others raise when they are used.
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 import torch.utils._device
 from torch import Tensor, nn
+from torch._ops import OpOverload as OpOverload
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -173,34 +175,34 @@ def native_library() -> str:
     return torch._C.__file__
 
 
-def below_autograd() -> Any:
+def below_autograd() -> AbstractContextManager[object]:
     """A context in which composite operators reach a dispatch mode whole."""
     return torch._C._AutoDispatchBelowAutograd()
 
 
-def is_composite(operator: Any) -> bool:
+def is_composite(operator: OpOverload) -> bool:
     """Not `has_kernel_for_dispatch_key`, which also counts the compiler's Python decompositions."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
 
 
-def decompose(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def decompose(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run a composite operator as the operators that it is made of."""
     return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def is_mutable(operator: Any) -> bool:
+def is_mutable(operator: OpOverload) -> bool:
     """Whether an operator writes to any of its arguments."""
     return operator._schema.is_mutable
 
 
-def written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+def written(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that an operator may write to: tensors, or lists of them."""
     return [args[index] if index < len(args) else kwargs.get(name) for index, name in _written_arguments(operator)]
 
 
 @functools.cache
-def _written_arguments(operator: Any) -> list[tuple[int, str]]:
+def _written_arguments(operator: OpOverload) -> list[tuple[int, str]]:
     return [
         (index, argument.name)
         for index, argument in enumerate(operator._schema.arguments)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +62,7 @@ def write_text(path: StrPath, text: str) -> None:
         temporary.write_text(text + "\n", encoding="utf-8")
 
 
-def write(path: StrPath, kind: str, description: dict[str, Any], tensors: Mapping[str, Any]) -> None:
+def write(path: StrPath, kind: str, description: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
     """Write `tensors` and their `description` atomically."""
     if unfit := [name for name, value in tensors.items() if not isinstance(value, Tensor) or value.is_meta]:
         raise ValueError(f"Cannot save {first_few(unfit)}: safetensors holds only tensors that have values.")
@@ -108,7 +108,7 @@ def describe(path: StrPath, kind: str) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _opened(path: StrPath) -> Iterator[Any]:
+def _opened(path: StrPath) -> Iterator[safetensors.safe_open]:
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no file {os.fspath(path)}.")
     try:
@@ -129,7 +129,7 @@ def understanding(path: StrPath) -> Iterator[None]:
         raise ValueError(f"The description in {os.fspath(path)} is damaged ({error!r}). Save it again.") from error
 
 
-def mismatch(saved: Mapping[str, Any], present: Mapping[str, Any]) -> str | None:
+def mismatch(saved: Mapping[str, Sequence[int]], present: Mapping[str, Sequence[int]]) -> str | None:
     """How two mappings from name to shape differ, if they do."""
     if missing := [name for name in saved if name not in present]:
         return f"the model lacks {first_few(missing)}"
@@ -141,7 +141,7 @@ def mismatch(saved: Mapping[str, Any], present: Mapping[str, Any]) -> str | None
     return None
 
 
-def shapes(tensors: Mapping[str, Any]) -> dict[str, list[int]]:
+def shapes(tensors: Mapping[str, object]) -> dict[str, list[int]]:
     """Each tensor's shape. Extra state is left out: it has no fixed size, and its module checks it."""
     return {
         name: list(tensor.shape)
@@ -165,7 +165,7 @@ def _description(path: StrPath, metadata: dict[str, str] | None, kind: str) -> d
     return description
 
 
-def _plain_number(value: Any) -> Any:
+def _plain_number(value: object) -> object:
     if hasattr(value, "item"):
         return value.item()
     raise ValueError(f"Cannot save the option value {value!r}. Register a factory that sets it, and use that name.")

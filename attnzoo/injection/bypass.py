@@ -5,7 +5,6 @@ A block that merely does not run is no fault: hosts drop layers at random, and e
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 from torch import nn
 
@@ -18,12 +17,12 @@ COUNTDOWN = "_attnzoo_to_watch"
 _WATCHED_CALLS = 16
 
 
-class _Weights(dict[str, Any]):
+class _Weights(dict[str, nn.Parameter | None]):
     """Stands in for a module's table of parameters."""
 
     were_read = False
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> nn.Parameter | None:
         self.were_read = True
         return super().__getitem__(name)
 

@@ -6,6 +6,7 @@ causality in the model counts against them.
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -63,7 +64,7 @@ class CausalityWatch:
         self._masked_sizes: set[int] = set()
         """Of the constants that were multiplied or written to. Any of them may be a masked kernel."""
 
-    def attention(self, node: Node, args: Any) -> None:
+    def attention(self, node: Node, args: Sequence[Any]) -> None:
         """Note on the result of a softmax or of fused attention which way it looked."""
         declared = node.owner is not None and node.owner.path in self._declared
         if node.operator == "softmax":
@@ -76,7 +77,7 @@ class CausalityWatch:
             unmasked = len(args) < 4 or args[3] is None
             node.two_way = (length, node.inputs) if unmasked else node.two_way
 
-    def first_mixing(self, name: str, args: Any, output: Any, dependent: bool, path: str) -> None:
+    def first_mixing(self, name: str, args: Sequence[Any], output: Any, dependent: bool, path: str) -> None:
         """Look at one operator, in the module at `path`, until `starts_two_way` is known."""
         if not dependent:
             if name in _MASKING and output.layout is torch.strided:
@@ -98,7 +99,7 @@ class CausalityWatch:
         if any(map(_is_lopsided, constants)):
             self.sign = "a triangular mask"
 
-    def operator(self, name: str, args: Any, kwargs: dict[str, Any], output: Any, dependent: bool) -> None:
+    def operator(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], output: Any, dependent: bool) -> None:
         """Look at one operator. `dependent` says whether it reads the model's input."""
         if name == "scaled_dot_product_attention":
             if _is_causal_attention(args):
@@ -123,7 +124,7 @@ class CausalityWatch:
             self.covers_2d_maps |= name == "conv2d"
 
 
-def _is_causal_attention(args: Any) -> bool:
+def _is_causal_attention(args: Sequence[Any]) -> bool:
     return (len(args) > 5 and args[5]) or (len(args) > 3 and args[3] is not None and _is_triangular(args[3]))
 
 
@@ -133,7 +134,9 @@ def _has_last_tap(layer: nn.Module) -> bool:
     return all(weight.flatten(2)[..., -1].any() for weight in kernels[:1])
 
 
-def _centred_axes(x: Tensor, weight: Tensor, bias: object = None, stride: Any = (1,), *rest: Any) -> set[int] | None:
+def _centred_axes(
+    x: Tensor, weight: Tensor, bias: object = None, stride: Sequence[int] = (1,), *rest: Any
+) -> set[int] | None:
     """The axes along which a convolution mixes, or None unless it looks both ways along each."""
     padding, spans = _padding_and_spans(weight, rest)
     earlier = x.__dict__.get("_padding", [])
@@ -148,7 +151,7 @@ def _centred_axes(x: Tensor, weight: Tensor, bias: object = None, stride: Any = 
     return axes if all(side < span and (side > 0 or patches) for side, span in sides) else None
 
 
-def _padding_and_spans(weight: Tensor, rest: tuple[Any, ...]) -> tuple[Any, list[int]]:
+def _padding_and_spans(weight: Tensor, rest: tuple[Any, ...]) -> tuple[str | Sequence[int], list[int]]:
     padding, dilation = (*rest, *([0], [1])[len(rest) :])[:2]
     return padding, [(size - 1) * dilation[axis % len(dilation)] for axis, size in enumerate(weight.shape[2:])]
 
@@ -171,12 +174,12 @@ def _is_lopsided(mask: Tensor) -> bool:
     return _is_triangular(mask) or (is_flat and bool(((square == future) | (square == past)).all()))
 
 
-def _is_bidirectional(args: Any) -> bool:
+def _is_bidirectional(args: Sequence[Any]) -> bool:
     packed = isinstance(args[1], Tensor) and not args[1].is_floating_point()
     return bool(args[-1 if packed else -2])
 
 
-def _compares_positions(args: Any) -> bool:
+def _compares_positions(args: Sequence[Any]) -> bool:
     """A column of indices against a row of them."""
     if not all(isinstance(value, Tensor) and not value.is_floating_point() for value in args[:2]):
         return False
@@ -184,7 +187,7 @@ def _compares_positions(args: Any) -> bool:
     return (rows_a > 1) != (rows_b > 1) and (columns_a > 1) != (columns_b > 1)
 
 
-def _sees_only_the_past(x: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, *rest: Any) -> bool:
+def _sees_only_the_past(x: Tensor, weight: Tensor, bias: object = None, stride: object = 1, *rest: Any) -> bool:
     padding, spans = _padding_and_spans(weight, rest)
     rank = weight.ndim - 2
     if rank == 1 and not isinstance(padding, str) and padding[0] == spans[0] > 0:

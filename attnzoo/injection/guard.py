@@ -56,8 +56,9 @@ class Guard(_Host):
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
         if not torch.compiler.is_compiling() and compat.is_fx_tracing():
             # FX sees a layer but not its hook. Its rewrites match exact types, and leave a subclass alone.
-            for child in filter(attachment_of, self._modules.values()):
-                guard(child)
+            for child in self._modules.values():
+                if child is not None and attachment_of(child):
+                    guard(child)
         return super().named_modules(*args, **kwargs)
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
@@ -88,7 +89,7 @@ class Guard(_Host):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         # Pickle finds classes by name, and this one shares its name with the host's.
-        build, arguments, *state = super().__reduce_ex__(max(int(protocol), 2))
+        build, arguments, *state = cast(tuple[Any, ...], super().__reduce_ex__(max(int(protocol), 2)))
         if build is copyreg.__newobj__:  # type: ignore[attr-defined]
             return _new_guarded, (self._unguarded, hasattr(type(self).forward, "attends")), *state
         return build, arguments, *state

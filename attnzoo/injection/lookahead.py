@@ -27,7 +27,7 @@ _LARGEST_VALUE = 1e12
 _SILENT_AND_CLEAR = ((0.0, 1e-6), (2e-6, 5e-5))
 _MOST_INVENTED_WEIGHTS = 2**26
 
-_Key = tuple[str, Any]
+_Key = tuple[str, int | str | None]
 """A module's path, and which of its outputs."""
 _Changes = dict[_Key, list[list[bool]]]
 """For each tensor and each of its axes, the positions that changed."""

@@ -5,7 +5,6 @@ come out as those of the real tokens. That needs no loop and no copy to the CPU,
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -67,7 +66,7 @@ def _same_context(block: GC, x: Tensor, real: Tensor) -> Tensor:
     return torch.where(real, x, (x * weights).sum(2, keepdim=True))
 
 
-_FILLS: dict[type, Callable[[Any, Tensor, Tensor], Tensor]] = {
+_FILLS: dict[type, Callable[..., Tensor]] = {
     SE: _same_mean,
     ECA: _same_mean,
     PA: lambda block, x, real: x,

@@ -1,7 +1,6 @@
 """Keep a block in floating point while torch's eager mode quantises the layers around it."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor, nn
 from torch.ao import quantization
@@ -18,14 +17,16 @@ def configure(attachment: nn.Module, qconfig: object) -> None:
         attachment.add_module(STUB, quantization.QuantStub())
 
 
-def in_float(run: Callable[[Tensor], Tensor], stub: Any, x: Tensor) -> Tensor:
+def in_float(run: Callable[[Tensor], Tensor], stub: nn.Module | None, x: Tensor) -> Tensor:
     """`run(x)`, quantised again to its own calibrated range if `x` was quantised."""
+    if stub is None:
+        return run(x)
     if isinstance(x, Tensor) and x.is_quantized:
         return stub(run(x.dequantize()))
     return _observed(stub, stub(run(x))) if _OBSERVER in stub._modules else run(x)
 
 
-def observe(carrier: nn.Module, attachment: nn.Module, output: Any) -> Any:
+def observe(carrier: nn.Module, attachment: nn.Module, output: Tensor) -> Tensor:
     """Add the observer that `prepare` leaves out: it takes a layer with children for a container, or skips them."""
     qconfig, stub = carrier.__dict__.get("qconfig"), attachment.get_submodule(STUB)
     if qconfig is not None and (_OBSERVER in carrier._modules) != (_OBSERVER in stub._modules):
@@ -36,12 +37,12 @@ def observe(carrier: nn.Module, attachment: nn.Module, output: Any) -> Any:
     return _observed(carrier, output)
 
 
-def _add_observer(module: nn.Module, qconfig: Any, sample: Tensor) -> None:
+def _add_observer(module: nn.Module, qconfig: quantization.QConfig, sample: Tensor) -> None:
     observer = qconfig.activation().to(sample.device)
     observer.has_no_hook = True
     module.add_module(_OBSERVER, observer)
 
 
-def _observed(module: nn.Module, x: Any) -> Any:
-    observer: Any = module._modules.get(_OBSERVER)
-    return observer(x) if getattr(observer, "has_no_hook", False) else x
+def _observed(module: nn.Module, x: Tensor) -> Tensor:
+    observer = module._modules.get(_OBSERVER)
+    return observer(x) if observer is not None and getattr(observer, "has_no_hook", False) else x

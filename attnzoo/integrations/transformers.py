@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Container
-from typing import Any
 
 import transformers
 from torch import Tensor, nn
@@ -17,8 +16,7 @@ def with_current_names(host: nn.Module, tensors: dict[str, Tensor], wanted: Cont
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    model: Any = host
-    rules = get_model_conversion_mapping(model)
+    rules = get_model_conversion_mapping(host)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     converter_of = {pattern: rule for rule in converters for pattern in rule.source_patterns}
@@ -37,7 +35,7 @@ def with_current_names(host: nn.Module, tensors: dict[str, Tensor], wanted: Cont
                 conversions[name] = copy.deepcopy(converter_of[pattern])
             conversions[name].add_tensor(name, key, pattern, tensors[key])
     for name, conversion in conversions.items():
-        for target, value in conversion.convert(name, model=model, config=model.config).items():
+        for target, value in conversion.convert(name, model=host, config=host.config).items():
             result[target] = value[0] if isinstance(value, list) else value
     return result
 

@@ -76,7 +76,7 @@ def _row(row: list[Any]) -> list[Any]:
 
 
 @around(Model, "train")
-def _train(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+def _train(original: Original, self: Model, *args: Any, **kwargs: Any) -> Any:
     start = self.model if _has_attention(self.model) else None
     if start is not None and FROZEN in vars(start):
         raise RuntimeError(
@@ -90,14 +90,14 @@ def _train(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @around(BaseTrainer, "train")
-def _start_training(original: Original, self: Any) -> Any:
+def _start_training(original: Original, self: BaseTrainer) -> None:
     if (run := _run.get()) and isinstance(self.model, nn.Module):  # before the model goes to each GPU's process
         _complete(self.model, run, self.args.pretrained is False)
     return original(self)
 
 
 @around(BaseTrainer, "setup_model")
-def _setup_model(original: Original, self: Any) -> Any:
+def _setup_model(original: Original, self: BaseTrainer) -> dict[str, Any] | None:
     with _running(_Run()) as run:
         checkpoint = original(self)
     if checkpoint and run.loaded is None:
@@ -107,7 +107,9 @@ def _setup_model(original: Original, self: Any) -> Any:
 
 
 @around(tasks.BaseModel, "load")
-def _load(original: Original, self: nn.Module, weights: Any, *args: Any, **kwargs: Any) -> Any:
+def _load(
+    original: Original, self: nn.Module, weights: nn.Module | dict[str, nn.Module], *args: Any, **kwargs: Any
+) -> Any:
     source = (weights.get("ema") or weights["model"]) if isinstance(weights, dict) else weights
     if run := _run.get():
         run.loaded = source  # a trainer of the user's may yet inject its own
@@ -117,7 +119,7 @@ def _load(original: Original, self: nn.Module, weights: Any, *args: Any, **kwarg
 
 
 @around(Model, "predict")
-def _predict(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+def _predict(original: Original, self: Model, *args: Any, **kwargs: Any) -> Any:
     blocks = [(id(found), found.enabled) for _, _, found in attachments(self)]
     if blocks != vars(self).get("_attnzoo_predicted", []):  # the predictor keeps a copy of the model
         self.predictor, self._attnzoo_predicted = None, blocks
