@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,10 +13,13 @@ from torch import nn
 from attnzoo.blocks import BUILT_IN
 from attnzoo.blocks.base import RANKS, Device, flag, positive_int, rank
 from attnzoo.blocks.foreign import Blended
+from attnzoo.blocks.stack import Stack
 from attnzoo.messages import unknown
 
 Factory = Callable[..., nn.Module]
-BlockSpec = str | Factory
+Member = str | Factory | tuple[str | Factory, Mapping[str, Any]]
+BlockSpec = str | Factory | Sequence[Member]
+"""A name, class or factory. A list stacks them, and a pair in it gives one block options of its own."""
 _FactoryT = TypeVar("_FactoryT", bound=Factory)
 
 _TIMM = "timm:"
@@ -82,6 +85,9 @@ def create(
     factory = found.factory
     channels = positive_int("channels", channels)
     check_block_options(block, options)
+    if members := _members(block):
+        options |= {"spatial_dims": spatial_dims, "identity": identity, "device": device, "dtype": dtype}
+        return Stack(channels, [create(each, channels, **options_for(each, options) | own) for each, own in members])
     accepted = _parameters(factory)
     if spatial_dims is not None and rank(spatial_dims) not in found.ranks:
         raise ValueError(
@@ -114,6 +120,11 @@ def entry(block: BlockSpec) -> Entry:
     >>> entry("se").spatial, entry("cbam").spatial
     (False, True)
     """
+    if members := _members(block):
+        entries = [entry(member) for member, _ in members]
+        if not (shared := RANKS.intersection(*(each.ranks for each in entries))):
+            raise ValueError(f"The blocks {label(block)} take maps of different ranks, so they cannot be stacked.")
+        return Entry(Stack, shared, any(each.spatial for each in entries))
     factory = declaring = resolve(block)
     bound: dict[str, Any] = {}
     if isinstance(factory, functools.partial):
@@ -158,12 +169,17 @@ def resolve(block: BlockSpec) -> Factory:
 
 def require_registered(block: BlockSpec | None, user: str) -> None:
     """Raise if the file `user` names a block that nothing here has registered."""
+    for member, _ in _members(block):
+        require_registered(member, user)
     if isinstance(block, str) and ":" not in block and block not in _factories:
         raise ValueError(f"{user} uses the block {block!r}. First import the code that registers it (or use --import).")
 
 
-def name_of(block: BlockSpec) -> str | None:
-    """The name under which `block` is registered, if any."""
+def name_of(block: BlockSpec) -> str | list[list[Any]] | None:
+    """The name under which `block` is registered, if any. For a list, each member's name and options."""
+    if members := _members(block):
+        named = [[name_of(member), options] for member, options in members]
+        return named if all(name for name, _ in named) else None
     if isinstance(block, str):
         return block
     return next((name for name, factory in _factories.items() if factory is block), None)
@@ -171,11 +187,15 @@ def name_of(block: BlockSpec) -> str | None:
 
 def label(block: BlockSpec) -> str:
     """What to call `block` in a message or table."""
-    return name_of(block) or getattr(block, "__name__", type(block).__name__)
+    if members := _members(block):
+        return "+".join(label(member) for member, _ in members)
+    return str(name_of(block) or getattr(block, "__name__", type(block).__name__))
 
 
 def options_of(block: BlockSpec) -> dict[str, Any]:
     """A block's own options, with their defaults."""
+    if members := _members(block):
+        return {name: value for member, own in members for name, value in options_of(member).items() if name not in own}
     parameters = list(_parameters(resolve(block)).values())[1:]
     return {
         option.name: option.default
@@ -184,9 +204,22 @@ def options_of(block: BlockSpec) -> dict[str, Any]:
     }
 
 
+def options_for(block: BlockSpec, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a stack's `options` that its member `block` takes."""
+    return {
+        name: value for name, value in options.items() if name in _COMMON_OPTIONS or name in _parameters(resolve(block))
+    }
+
+
 def check_block_options(block: BlockSpec, given: Iterable[str], also: Iterable[str] = ()) -> None:
     """Raise if `block` is unknown or lacks one of the `given` options."""
-    check_options(resolve(block), given, f"block {label(block)!r}", skip=1, also=(*_COMMON_OPTIONS, *also))
+    if not (members := _members(block)):
+        check_options(resolve(block), given, f"block {label(block)!r}", skip=1, also=(*_COMMON_OPTIONS, *also))
+        return
+    for member, own in members:
+        check_block_options(member, own)
+    known = [name for member, _ in members for name in list(_parameters(resolve(member)))[1:]]
+    check_options(lambda: None, given, f"blocks {label(block)!r}", also=(*known, *_COMMON_OPTIONS, *also))
 
 
 def check_options(
@@ -202,6 +235,16 @@ def check_options(
     for name in given:
         if name not in known:
             raise TypeError(f"In {owner}: {unknown('option', name, known)}")
+
+
+def _members(block: BlockSpec | None) -> list[tuple[str | Factory, dict[str, Any]]]:
+    """Each block of a list with its own options, or nothing for a single block."""
+    if not isinstance(block, list | tuple):
+        return []
+    pairs = [member if isinstance(member, list | tuple) else (member, {}) for member in block]
+    if not pairs or not all(len(pair) == 2 and isinstance(pair[1], Mapping) for pair in pairs):
+        raise ValueError(f'A list of blocks looks like ["se", ("rema", {{"R": 0.5}})], got {block!r}.')
+    return [(member, dict(options)) for member, options in pairs]
 
 
 def _parameters(function: Callable[..., Any]) -> Any:
