@@ -36,6 +36,7 @@ def low_rank_source(base: Node, update: Node) -> Node | None:
 def merge(result: Node, source: Node, weighted: bool) -> None:
     """Make `result` the output of a single layer that reads `source`."""
     result.operator, result.parents, result.weighted = "adapted", [source], weighted
+    result.is_pointwise, result.reads_rows = False, True
 
 
 def _last_real_step(node: Node) -> Node:

@@ -11,13 +11,15 @@ from attnzoo.blocks.base import Block
 from attnzoo.injection import adapters
 from attnzoo.injection.attachment import attachments
 from attnzoo.injection.causality import CausalityWatch
-from attnzoo.injection.nodes import PERMUTES, RESHAPES, Call, Node, node_of
+from attnzoo.injection.nodes import MOVES, PERMUTES, RESHAPES, Call, Constant, Move, Node, node_of
 from attnzoo.tracing.operators import Observer, tensors_in
 
 _PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "tensordot"}
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _SHAPE_ONLY = {"empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"}
 _FIRST_ARGUMENT_ONLY = {"view_as", "reshape_as", "expand_as", "type_as", "to"}
+# Torch tags most pointwise operators, but not those that it makes of others.
+_POINTWISE = {"where", "masked_fill", "softmax", "prelu", "rrelu", "hardswish", "softplus", "square", "rsub"}
 
 
 class Graph(Observer):
@@ -47,6 +49,15 @@ class Graph(Observer):
         self._stack.append(Call(path, len(self.nodes), in_block))
         self.calls.setdefault(path, []).append(self._stack[-1])
 
+    def receive(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        call = self._stack[-1]
+        call.kind = getattr(type(module), "_unguarded", type(module))
+        arguments: list[tuple[int | str, object]] = [*enumerate(args), *kwargs.items()]
+        for key, value in arguments:
+            if isinstance(value, Tensor) and (node := node_of(value)) is not None:
+                call.inputs.append((key, node))
+                node.taken_by.append((call, key))
+
     def leave(self, path: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         idle = isinstance(output, Tensor) and args and output is args[0] and node_of(output) is not None
         if idle and len(self.nodes) == self._stack[-1].start and not isinstance(module, nn.Identity | nn.Sequential):
@@ -73,7 +84,7 @@ class Graph(Observer):
         if self.causality.starts_two_way is None and self._stack:
             self.causality.first_mixing(name, args, output, bool(parents), self._stack[-1].path)
         if "dropout" in name and parents and output is args[0]:
-            self._add(output, name, parents)
+            self._add(output, name, parents).is_pointwise = True
             _describe(self.nodes[-1], args)
         if operator.is_view:
             for view in tensors_in([output]):
@@ -82,8 +93,13 @@ class Graph(Observer):
         if not parents or (output is args[0] and not compat.is_mutable(operator)):
             return
         self._note_mixing(name, args)
-        for tensor in tensors_in([output]):
+        is_pointwise = torch.Tag.pointwise in operator.tags or name in _POINTWISE or name.endswith(("norm", "dropout"))
+        reads_rows = bool(args) and isinstance(args[0], Tensor) and node_of(args[0]) is not None
+        move = _as_recorded(args) if name in MOVES else None
+        for item, tensor in enumerate(tensors_in([output])):
             node = self._add(tensor, name, parents)
+            node.is_pointwise, node.reads_rows = is_pointwise, reads_rows
+            node.move = None if move is None else Move(operator, move, kwargs, item)
             _describe(node, args)
             if name in ("softmax", "scaled_dot_product_attention"):
                 self.causality.attention(node, args)
@@ -99,6 +115,7 @@ class Graph(Observer):
         inside = self.nodes[call.start :]
         for node in inside:
             node.returned_by.clear()
+            node.taken_by.clear()
         sources = [source for tensor in tensors_in(args) if (source := node_of(tensor)) is not None]
         made = node_of(output) if isinstance(output, Tensor) else None
         if made is not None and made.index >= call.start and len(sources) == 1:
@@ -115,7 +132,9 @@ class Graph(Observer):
         """Writing into a view changes the tensor that it looks at."""
         if (base := view.__dict__.get("_base_tensor")) is not None:
             parents = [node for node in (node_of(base), node_of(view)) if node is not None]
-            _describe(self._add(base, "write", parents), ())
+            written = self._add(base, "write", parents)
+            _describe(written, ())
+            written.is_pointwise = bool(parents) and parents[-1].is_pointwise  # as in x[:, 1:] += y
 
     def _add(self, tensor: Tensor, operator: str, parents: list[Node]) -> Node:
         owner = self._stack[-1] if self._stack else None
@@ -141,6 +160,12 @@ class Graph(Observer):
             self.mixed_lengths.append((args[0].shape[batch_first],))
 
 
+def _as_recorded(values: Any) -> Any:
+    if isinstance(values, Tensor):
+        return node_of(values) or Constant(tuple(values.shape))
+    return type(values)(map(_as_recorded, values)) if type(values) in (list, tuple) else values
+
+
 def _describe(node: Node, args: tuple[Any, ...]) -> None:
     """Say whether `node` was made with weights, and where its channels are."""
     name, rank = node.operator, len(node.shape)
@@ -148,6 +173,7 @@ def _describe(node: Node, args: tuple[Any, ...]) -> None:
         node.weighted = True
         node.from_convolution = rank == args[1].ndim
         node.channel_axis = int(node.from_convolution)
+        node.is_1x1 = node.from_convolution and max(args[1].shape[2:]) == 1 and args[0].shape[2:] == node.shape[2:]
     elif name in _RECURRENT or name == "embedding" or (name in _PRODUCTS and len(node.parents) == 1):
         node.weighted = name != "embedding"
         node.channel_axis = rank - 1

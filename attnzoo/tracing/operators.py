@@ -25,6 +25,9 @@ class Observer:
     def enter(self, path: str) -> None:
         """A module is called."""
 
+    def receive(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Its pre-hooks have run, and these are its arguments."""
+
     def leave(self, path: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         """The module returns. The model goes on with what this returns."""
         return output

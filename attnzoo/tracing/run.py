@@ -134,6 +134,7 @@ class _Calls:
                 args, kwargs = self._try(hook, module, args, kwargs) or (args, kwargs)
             elif (result := self._try(hook, module, args)) is not None:
                 args = result if isinstance(result, tuple) else (result,)
+        self._observer.receive(module, args, kwargs)
         output = module.forward(*args, **kwargs)
         hooks = dict(compat.forward_hooks(module))
         for key in [key for key, hook in hooks.items() if getattr(hook, "part_of_model", False)]:
