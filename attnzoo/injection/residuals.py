@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from attnzoo.injection.graph import Graph, carry_axis
-from attnzoo.injection.nodes import COPIES, Node
+from attnzoo.injection.nodes import COPIES, SPLITS, Node
 
 _MOST_LAYERS_ON_A_SKIP = 2
-_SPLITS = {"split", "split_with_sizes", "chunk", "unbind", "tensor_split"}
-_MOVES = COPIES | {"slice", "narrow", "roll", "pad", "expand", "expand_as"}
+_WIDENING = {"repeat", "repeat_interleave", "tile", "expand", "cat", "pad"}
+_TRAILING = COPIES | {"slice", "narrow", "roll", "pad", "expand", "expand_as"}
 
 
 @dataclass(eq=False)
@@ -22,10 +22,12 @@ class Residual:
     inner: list["Residual"] = field(default_factory=list)
     """The residuals directly inside the branch."""
     enclosed: bool = False
+    is_new: bool = False
+    """Whether release 0.1 overlooked it."""
 
 
 @dataclass
-class _Path:
+class Route:
     """Everything between a fork and one operand of a sum."""
 
     end: Node
@@ -44,19 +46,20 @@ def find_residuals(graph: Graph) -> list[Residual]:
     """In the order they run."""
     found: dict[Node, Residual] = {}
     for total, a, b in graph.sums:
-        if (traced := _trace_back(a, b)) is None:
+        if (traced := trace_back(a, b)) is None:
             continue
         fork, paths = traced
         skip, branch = sorted(paths, key=lambda path: path.layers)
         inside = [found[node] for node in branch.nodes if node in found]
         if _is_residual(fork, skip, branch, inside) and not any(node in found for node in skip.nodes):
             found[total] = Residual(total, fork, branch.end, [inner for inner in inside if not inner.enclosed])
+            found[total].is_new = _looks_parallel(skip, branch)
             for inner in inside:
                 inner.enclosed = True
     return list(found.values())
 
 
-def _trace_back(a: Node, b: Node) -> tuple[Node, list[_Path]] | None:
+def trace_back(a: Node, b: Node) -> tuple[Node, list[Route]] | None:
     """The latest common ancestor, and the path from it to each of `a` and `b`."""
     sides = {a: 1, b: 2}
     frontier = sorted([(-a.index, a), (-b.index, b)])
@@ -64,7 +67,7 @@ def _trace_back(a: Node, b: Node) -> tuple[Node, list[_Path]] | None:
     while frontier:
         _, node = heapq.heappop(frontier)
         if sides[node] == 3:
-            return node, [_path(node, end, [n for n in passed if sides[n] == side]) for end, side in ((a, 1), (b, 2))]
+            return node, [_route(node, end, [n for n in passed if sides[n] == side]) for end, side in ((a, 1), (b, 2))]
         passed.append(node)
         for parent in node.parents:
             if parent not in sides:
@@ -73,23 +76,24 @@ def _trace_back(a: Node, b: Node) -> tuple[Node, list[_Path]] | None:
     return None
 
 
-def _path(fork: Node, end: Node, latest_first: list[Node]) -> _Path:
+def _route(fork: Node, end: Node, latest_first: list[Node]) -> Route:
     layers = {fork: 0}
     for node in reversed(latest_first):
         if reached := [layers[parent] for parent in node.parents if parent in layers]:
             layers[node] = max(reached) + node.weighted
-    return _Path(end, list(layers)[1:], layers[end])
+    return Route(end, list(layers)[1:], layers[end])
 
 
-def _is_residual(fork: Node, skip: _Path, branch: _Path, inside: list[Residual]) -> bool:
+def _is_residual(fork: Node, skip: Route, branch: Route, inside: list[Residual]) -> bool:
     if skip.layers == branch.layers or skip.layers > _MOST_LAYERS_ON_A_SKIP:
         return False
     if skip.splits() & branch.splits():
         return False  # the two start from different pieces of one tensor, as in a cascade over channel groups
     if any(map(_is_attention, skip.nodes)):
         return False  # a term added to an attention result
-    parallel = sum(node.weighted for node in branch.nodes) > 1
-    if branch.layers == 1 and (parallel or any(node.operator not in COPIES for node in skip.nodes)):
+    widens = bool(skip.nodes) and all(node.operator in COPIES | _WIDENING for node in skip.nodes)
+    is_one_layer = sum(node.weighted for node in branch.nodes) == 1
+    if _looks_parallel(skip, branch) and not (widens and is_one_layer) and not any(map(_is_attention, branch.nodes)):
         return False  # parallel forms of one convolution, to be merged for inference
     if skip.layers and branch.enlarges() and not skip.enlarges():
         return False  # a pyramid's lateral connection
@@ -97,10 +101,15 @@ def _is_residual(fork: Node, skip: _Path, branch: _Path, inside: list[Residual])
     return not any(inner.fork.index < fork.index or (skip.layers and inner.total is branch.end) for inner in inside)
 
 
+def _looks_parallel(skip: Route, branch: Route) -> bool:
+    several = sum(node.weighted for node in branch.nodes) > 1
+    return branch.layers == 1 and (several or any(node.operator not in COPIES for node in skip.nodes))
+
+
 def _takes_a_piece(node: Node) -> bool:
     axis = node.channel_axis
     sliced = node.operator in ("slice", "narrow") and axis is not None
-    return node.operator in _SPLITS or (sliced and node.shape[axis or 0] < node.parents[0].shape[axis or 0])
+    return node.operator in SPLITS or (sliced and node.shape[axis or 0] < node.parents[0].shape[axis or 0])
 
 
 def _is_attention(node: Node) -> bool:
@@ -132,4 +141,4 @@ def _walk_back(residual: Residual) -> Iterator[tuple[Node, int | None]]:
 
 def _is_trailing(node: Node) -> bool:
     name = node.operator
-    return len(node.parents) == 1 and (name in _MOVES or name in ("mul", "div") or "dropout" in name)
+    return len(node.parents) == 1 and (name in _TRAILING or name in ("mul", "div") or "dropout" in name)
