@@ -10,6 +10,8 @@ __version__ = "0.1.0"
 # Names load on first use, so that the command line answers without waiting for torch.
 _EXPORTS = {
     "blocks": "BAM CA CBAM CSAM RCAM REMA RSAM SE Block Ghost BottleneckAM ECA SimAM PA ESA CCA Triplet EMA GC LKA",
+    "blocks.stack": "Stack",
+    "injection.reasons": "Reason",
     "ops.selection": "backend",
     "registry": "create list_blocks register",
     "injection.inject": "SkippedSitesWarning",
@@ -33,6 +35,7 @@ __all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
     from attnzoo.blocks import *  # noqa: F403
+    from attnzoo.blocks.stack import Stack as Stack
     from attnzoo.comparing.api import compare as compare
     from attnzoo.comparing.candidates import Candidate as Candidate
     from attnzoo.comparing.comparison import Comparison as Comparison
@@ -46,6 +49,7 @@ if TYPE_CHECKING:
     from attnzoo.injection.lifecycle import unfreeze_host as unfreeze_host
     from attnzoo.injection.persistence import load as load
     from attnzoo.injection.persistence import save as save
+    from attnzoo.injection.reasons import Reason as Reason
     from attnzoo.injection.sites import Site as Site
     from attnzoo.injection.sites import find_sites as find_sites
     from attnzoo.maps import attention_maps as attention_maps

@@ -128,6 +128,14 @@ def forward_pre_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
     return module._forward_pre_hooks
 
 
+def remove_hooks(module: nn.Module, matches: Callable[[object], bool]) -> None:
+    """Remove hooks on `forward` or after `load_state_dict`, whose handles are long gone."""
+    for table in (module._forward_hooks, module._forward_pre_hooks, module._load_state_dict_post_hooks):
+        for key in [key for key, hook in table.items() if matches(hook)]:
+            del table[key]
+            module._forward_pre_hooks_with_kwargs.pop(key, None)
+
+
 def sequence_number() -> int:
     """The number that autograd will give to this thread's next node."""
     return torch.autograd._get_sequence_nr()

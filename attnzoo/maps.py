@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from attnzoo.blocks import Block
 from attnzoo.blocks.layers import Reported
 from attnzoo.injection.lifecycle import injected
-from attnzoo.injection.selection import within
+from attnzoo.injection.paths import within
 from attnzoo.tracing.shadow import unwrap
 
 Maps = dict[str, dict[str, Tensor]]
@@ -20,7 +20,8 @@ def attention_maps(model: nn.Module, /, *args: Any, **kwargs: Any) -> Maps:
     """Run the model once in eval mode and return `{block's path: {gate's name: its values}}`.
 
     These are the tensors that the blocks multiply by: N × C × 1 × 1 for a channel gate, N × 1 × H × W
-    for a spatial one, and so on. In blocks from elsewhere, the sigmoid layers count as gates.
+    for a spatial one, and so on, with as many axes as the site's map or grid has.
+    In blocks from elsewhere, the sigmoid layers count as gates.
 
     >>> from attnzoo import CBAM
     >>> maps = attention_maps(nn.Sequential(CBAM(8)), torch.randn(1, 8, 5, 6))

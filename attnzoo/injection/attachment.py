@@ -5,27 +5,50 @@ pickles carry it along. A stateless forward hook calls it, unless a guard's `for
 """
 
 import dataclasses
+import enum
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from attnzoo import compat
 from attnzoo.blocks.base import Block
-from attnzoo.blocks.records import Recorded
+from attnzoo.blocks.records import RECORD, Recorded, read_record
 from attnzoo.injection import quantisation, recipes
+from attnzoo.injection.arguments import Arguments, refine_argument
+from attnzoo.injection.grid_source import GridSource
 from attnzoo.injection.layouts import run_block
 from attnzoo.injection.places import Place  # pickles from 0.1 look for it here
 
 CHILD = "attnzoo"
+SOURCE = "source"
+"""The attachment's child that knows the size of its grid."""
+AS_BEFORE = "earlier_sites"
+"""Marks a recipe whose model was cut back to the sites of an earlier release."""
+
+
+class Saved(enum.Enum):
+    """What a state dict held for a site."""
+
+    ABSENT = enum.auto()
+    EARLIER = enum.auto()
+    CURRENT = enum.auto()
+
+
+class Load(NamedTuple):
+    prefix: str
+    saved: Saved
 
 
 class Attachment(Recorded):
     """Holds a block, and where and how it was injected."""
 
+    source: GridSource
     awaited = False
     """Set while a guard checks that the block is not bypassed."""
+    is_new: bool | None = None
+    """Whether earlier releases gave this site no block. Set only in a model that has both kinds of site."""
     lacks_adapter = False
     """Set from when the block was loaded from a peft adapter's folder until the adapter is."""
 
@@ -42,20 +65,31 @@ class Attachment(Recorded):
 
     def attend(self, output: Any) -> Any:
         """The module's `output`, after the block."""
-        if self.awaited:
-            self.__dict__.pop("awaited", None)
-        if not self.enabled:
+        if self.place.argument is not None or not self._is_on():
             return output
-        if self.lacks_adapter:
-            raise RuntimeError(
-                "attnzoo.load added the attention from an adapter's folder, but not the adapter that it was "
-                "trained with. Call peft.PeftModel.from_pretrained(model, folder) next."
-            )
         item = self.place.item
         if item is None:
             return self._refine(output)
         items = [*output[:item], self._refine(output[item]), *output[item + 1 :]]
         return items if isinstance(output, list) else tuple(items)
+
+    def intercept(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        """The module's arguments, after the block if it is on one of them."""
+        if self.place.argument is None or not self._is_on():
+            return args, kwargs
+        return refine_argument(self._refine, self.place, self.place.argument, (args, kwargs))
+
+    def _is_on(self) -> bool:
+        if self.awaited:
+            self.__dict__.pop("awaited", None)
+        if self.enabled and self.lacks_adapter:
+            raise RuntimeError(
+                "attnzoo.load added the attention from an adapter's folder, but not the adapter that it was "
+                "trained with. Call peft.PeftModel.from_pretrained(model, folder) next."
+            )
+        if not self.enabled and SOURCE in self._modules:
+            self.source.pass_over()
+        return self.enabled
 
     def _refine(self, x: Tensor) -> Tensor:
         if quantisation.STUB in self._modules:
@@ -67,12 +101,13 @@ class Attachment(Recorded):
         has_sizes = type(x) is Tensor and not torch.jit.is_tracing() and not x.is_nested
         if has_sizes and x.ndim == place.rank and x.shape[place.channel_axis] != place.channels:
             self._follow_pruning(x.shape[place.channel_axis])
-        y = run_block(block, self.place, x)
+        y = run_block(block, self.place, x, self.source if SOURCE in self._modules else None)
         # Hosts add to the result in place, and another library's block may need it for backward.
         return y if isinstance(block, Block) else y.clone()
 
     def _follow_pruning(self, channels: int) -> None:
-        self.place = dataclasses.replace(self.place, channels=channels)
+        argument = self.place.argument and dataclasses.replace(self.place.argument, width=channels)
+        self.place = dataclasses.replace(self.place, channels=channels, argument=argument)
         if isinstance(self.block, Block):
             self.block.follow_pruning(channels)
 
@@ -82,6 +117,11 @@ class Attachment(Recorded):
     def conflict(self, saved: dict[str, Any]) -> str | None:
         return recipes.conflict(saved, self.record(), self.place.path)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        if self.is_new is not None:
+            self.__dict__["last_load"] = Load(prefix, _saved(state_dict, prefix))
+
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "qconfig":
@@ -89,6 +129,16 @@ class Attachment(Recorded):
 
     def extra_repr(self) -> str:
         return self.place.layout if self.enabled else f"{self.place.layout}, disabled"
+
+
+def _saved(state_dict: dict[str, Any], prefix: str) -> Saved:
+    state = state_dict.get(prefix + RECORD)
+    if state is None:
+        return Saved.EARLIER if any(key.startswith(prefix) for key in state_dict) else Saved.ABSENT
+    if state.is_meta:
+        return Saved.CURRENT
+    record = read_record(state)
+    return Saved.EARLIER if record.get(AS_BEFORE) or "grid" not in record["place"] else Saved.CURRENT
 
 
 def call_attachment(module: nn.Module, args: Any, output: Any) -> Any:
@@ -102,6 +152,14 @@ def call_attachment(module: nn.Module, args: Any, output: Any) -> Any:
 
 
 call_attachment.part_of_model = True  # type: ignore[attr-defined]
+
+
+def call_on_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> Any:
+    """The forward pre-hook. torch's quantisation registers it again, without keywords."""
+    attachment = attachment_of(module)
+    if attachment is None or attends_in_forward(module):
+        return None
+    return attachment.intercept(args, {})[0] if kwargs is None else attachment.intercept(args, kwargs)
 
 
 def attends_in_forward(module: nn.Module) -> bool:
@@ -119,13 +177,14 @@ def hang(attachment: Attachment, module: nn.Module) -> None:
     module._modules[CHILD] = attachment
     if not has_hook(module):
         module.register_forward_hook(call_attachment, prepend=True)
+    if attachment.place.argument is not None and call_on_input not in compat.forward_pre_hooks(module).values():
+        module.register_forward_pre_hook(call_on_input, prepend=True, with_kwargs=True)
 
 
 def unhang(module: nn.Module) -> None:
     """Undo `hang`."""
     del module._modules[CHILD]
-    for key in [key for key, hook in compat.forward_hooks(module).items() if hook is call_attachment]:
-        del compat.forward_hooks(module)[key]
+    compat.remove_hooks(module, lambda hook: hook in (call_attachment, call_on_input))
 
 
 def attachment_of(module: nn.Module | None) -> Attachment | None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from attnzoo import storage
 from attnzoo.blocks.starts import is_at_start
 from attnzoo.injection.attachment import CHILD, attachments
-from attnzoo.injection.selection import lineage
+from attnzoo.injection.paths import lineage
 from attnzoo.messages import first_few
 
 BASELINE = "_attnzoo_baseline"

@@ -6,7 +6,8 @@ from attnzoo.blocks import Block, Ghost
 from attnzoo.injection.attachment import CHILD, attachments
 from attnzoo.injection.inject import ModelT
 from attnzoo.injection.install import refuse_distributed
-from attnzoo.injection.selection import Selector, select, within
+from attnzoo.injection.paths import within
+from attnzoo.injection.selection import Selector, select
 from attnzoo.ops.safety import CONVOLUTIONS, Conv
 from attnzoo.tracing.shadow import unwrap
 

@@ -147,9 +147,11 @@ def _guarded_class(base: type, wraps_forward: bool) -> type:
 
 def _guarded_forward(base: type[nn.Module]) -> Callable[..., Any]:
     def attended(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        output = base.forward(self, *args, **kwargs)
         attachment = attachment_of(self)
-        return attachment.attend(output) if attachment is not None and attends_in_forward(self) else output
+        if attachment is None or not attends_in_forward(self):
+            return base.forward(self, *args, **kwargs)
+        args, kwargs = attachment.intercept(args, kwargs)
+        return attachment.attend(base.forward(self, *args, **kwargs))
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return masks.run(attended, self, args, kwargs)

@@ -1,19 +1,25 @@
 """Build blocks for given places, and only then change the model."""
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from attnzoo import registry
+from attnzoo import compat, registry
 from attnzoo.blocks import BUILT_IN, Ghost
 from attnzoo.blocks.foreign import Blended
+from attnzoo.blocks.stack import Stack
 from attnzoo.devices import free_bytes
-from attnzoo.injection import masks
-from attnzoo.injection.attachment import CHILD, Attachment, Place, hang
-from attnzoo.injection.guard import guard, guard_carrier
-from attnzoo.injection.selection import lineage
+from attnzoo.injection import ears
+from attnzoo.injection.adapters import base_parameters, is_wrapper
+from attnzoo.injection.arguments import copy_output
+from attnzoo.injection.attachment import CHILD, Attachment, attachments, hang, unhang
+from attnzoo.injection.grid_source import is_source_hook, source_of
+from attnzoo.injection.guard import FROZEN, guard, guard_carrier, unguard
+from attnzoo.injection.paths import Relative, lineage, shared_parent
+from attnzoo.injection.places import Place
 from attnzoo.registry import BlockSpec
 from attnzoo.tracing.inputs import as_inputs
 from attnzoo.tracing.operators import Observer
@@ -47,9 +53,12 @@ def build(model: nn.Module, requests: Sequence[Request]) -> list[Attachment]:
     """One attachment a request, with the device, dtype and mode of its place."""
     weights = [_nearest_weight(model, place.path) for place, _, _ in requests]
     _check_memory(requests, weights)
+    for place, _, _ in requests:
+        for relative in place.relatives:
+            _find(model, place, relative)
     built = []
     for (place, block, options), weight in zip(requests, weights, strict=True):
-        module = registry.create(block, place.channels, device=weight.device, dtype=weight.dtype, **options)
+        module = _create(block, place, options, device=weight.device, dtype=weight.dtype)
         if not weight.is_meta:  # or transformers' `post_init` would initialise the block again
             for layer in module.modules():
                 layer.__dict__["_is_hf_initialized"] = True
@@ -65,11 +74,56 @@ def install(model: nn.Module, built: Sequence[Attachment]) -> None:
         path, levels = attachment.place.path, attachment.place.levels
         hang(attachment, model.get_submodule(path))
         guard_carrier(model.get_submodule(path))
+        _connect(model, attachment)
         guarded.update(dict.fromkeys(list(lineage(path))[1 : levels + 3] or [""]))
     for path in guarded:
         guard(model.get_submodule(path))
-    for module in masks.listen(model, [attachment.place for attachment in built]):
+    for module in ears.listen(model, [attachment.place for attachment in built]):
         guard(module)
+
+
+def uninstall(model: nn.Module, leaving: Collection[Attachment]) -> None:
+    """Take these attachments out, with the hooks and classes that the others do not need."""
+    staying = []
+    for path, carrier, attachment in list(attachments(model)):
+        if attachment in leaving:
+            unhang(carrier)
+        else:
+            attachment.place = dataclasses.replace(attachment.place, path=path)  # the host may have been wrapped
+            staying.append(attachment)
+    for module in model.modules():
+        compat.remove_hooks(module, lambda hook: hook is copy_output or is_source_hook(hook))
+        unguard(module)
+        if FROZEN in module.__dict__:
+            guard(module)
+    install(model, staying)
+
+
+def _create(block: BlockSpec, place: Place, options: dict[str, Any], **factory: Any) -> nn.Module:
+    return registry.create(block, place.channels, **{**options, "spatial_dims": place.spatial_dims}, **factory)
+
+
+def _connect(model: nn.Module, attachment: Attachment) -> None:
+    """Hook the other modules that the site depends on."""
+    place = attachment.place
+    if place.grid is not None and place.grid.source is not None:
+        path = _find(model, place, place.grid.source)
+        attachment.source = source_of(model.get_submodule(path), place.grid.from_input)
+        above = map(model.get_submodule, lineage(shared_parent(place.path, path)))
+        called = (module for module in above if not isinstance(module, nn.ModuleList | nn.ModuleDict))
+        attachment.source.start_afresh_in(next(called, model))
+    if place.argument is not None and place.argument.maker is not None:
+        maker = model.get_submodule(_find(model, place, place.argument.maker))
+        if copy_output not in compat.forward_hooks(maker).values():
+            maker.register_forward_hook(copy_output)
+
+
+def _find(model: nn.Module, place: Place, relative: Relative) -> str:
+    if (path := relative.find(model, place.path)) is None:
+        raise ValueError(
+            f"The block at {place.path} needs {relative.name}, which this model lacks. Pass the whole host."
+        )
+    return path
 
 
 def _nearest_weight(model: nn.Module, path: str) -> Tensor:
@@ -84,8 +138,9 @@ def _weights_before(model: nn.Module, path: str) -> Iterator[Tensor]:
     below: Any = None
     for ancestor in map(model.get_submodule, lineage(path)):
         children = [child for name, child in ancestor.named_children() if name != CHILD]
+        children = [ancestor.get_submodule("base_layer")] if is_wrapper(ancestor) else children
         for child in reversed(children[: children.index(below)] if below in children else children):
-            yield from reversed(list(child.parameters()))
+            yield from reversed(list(base_parameters(child)))
         yield from ancestor.parameters(recurse=False)
         below = ancestor
 
@@ -95,10 +150,10 @@ def _check_memory(requests: Sequence[Request], weights: Sequence[Tensor]) -> Non
     counts: dict[Any, int] = {}
     needed: dict[torch.device, int] = {}
     for (place, block, options), weight in zip(requests, weights, strict=True):
-        key = (place.channels, id(block), id(options))
+        key = (place.channels, place.spatial_dims, id(block), id(options))
         if key not in counts:
-            sample = registry.create(block, place.channels, device="meta", **options)
-            check_shape(sample, place.channels, registry.label(block))
+            sample = _create(block, place, options, device="meta")
+            check_shape(sample, place.channels, registry.label(block), place.spatial_dims)
             counts[key] = sum(parameter.numel() for parameter in sample.parameters())
         needed[weight.device] = needed.get(weight.device, 0) + counts[key] * weight.element_size()
     for device, size in needed.items():
@@ -117,13 +172,17 @@ class _OutputShape(Observer):
         return output
 
 
-def check_shape(block: nn.Module, channels: int, name: str) -> None:
+def check_shape(block: nn.Module, channels: int, name: str, spatial_dims: int = 2) -> None:
     """Raise unless `block` keeps the shape of a map."""
+    if isinstance(block, Stack):
+        for member in block:
+            check_shape(member, channels, name, spatial_dims)
+        return
     block = block.inner if isinstance(block, Blended) else block
     if type(block) in BUILT_IN.values() and not isinstance(block, Ghost):
         return
-    shape = (2, channels, 32, 32)
-    remedy = f"Block {name!r} must take any N × C × H × W tensor."
+    shape = (2, channels, *[32] * spatial_dims)
+    remedy = f"Block {name!r} must take any {spatial_dims}-D map."
     result, _ = dry_run(block, [as_inputs(block, shape)], _OutputShape, remedy)
     if result.shape != shape:
         raise ValueError(f"Block {name!r} must keep the shape to be injected, but turns {shape} into {result.shape}.")

@@ -5,11 +5,16 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from attnzoo import compat
 from attnzoo.injection import backbone
-from attnzoo.injection.attachment import CHILD, Attachment, attachments, unhang
-from attnzoo.injection.guard import FROZEN, guard, hold_statistics, unguard
+from attnzoo.injection.attachment import CHILD, Attachment, attachments
+from attnzoo.injection.earlier_sites import drop_new_sites
+from attnzoo.injection.guard import FROZEN, guard, hold_statistics
 from attnzoo.injection.inject import ModelT
-from attnzoo.injection.install import refuse_distributed
+from attnzoo.injection.install import refuse_distributed, uninstall
+from attnzoo.injection.paths import within
+from attnzoo.injection.selection import Selector, select_with_blocks
+from attnzoo.messages import first_few
 from attnzoo.tracing.shadow import unwrap
 
 
@@ -19,23 +24,26 @@ def injected(model: nn.Module) -> dict[str, nn.Module]:
     return {f"{path}.{CHILD}.block".lstrip("."): attachment.block for path, _, attachment in attachments(model)}
 
 
-def eject(model: ModelT) -> ModelT:
-    """Remove every injected block and undo `freeze_host`, in place. Returns the model."""
+def eject(model: ModelT, *, targets: Selector | None = None) -> ModelT:
+    """Remove injected blocks, in place, and return the model. With the last one, `freeze_host` is undone.
+
+    `targets` picks some, as in `inject`: the blocks in the modules that match, or blocks by their own path or class.
+    """
     refuse_distributed(model, "eject")
-    require_attachments(model, "eject")
-    for _, carrier, _ in list(attachments(model)):
-        unhang(carrier)
-    unfreeze_host(model)
-    for module in model.modules():
-        unguard(module)
-        module.__dict__.pop(backbone.BASELINE, None)
+    host, leaving = unwrap(model), set(_chosen(model, targets, "eject"))
+    if len(leaving) == len(list(attachments(host))):
+        unfreeze_host(host)
+        for module in host.modules():
+            module.__dict__.pop(backbone.BASELINE, None)
+            compat.remove_hooks(module, lambda hook: hook is drop_new_sites)
+    uninstall(host, leaving)
     return model
 
 
 @contextlib.contextmanager
-def disabled(model: ModelT) -> Iterator[ModelT]:
-    """Run the model without its injected blocks, inside a `with`."""
-    before = {attachment: attachment.enabled for attachment in require_attachments(model, "disable")}
+def disabled(model: ModelT, *, targets: Selector | None = None) -> Iterator[ModelT]:
+    """Run the model without its injected blocks, or without those that `targets` picks as in `eject`."""
+    before = {attachment: attachment.enabled for attachment in _chosen(model, targets, "disable")}
     try:
         for attachment in before:
             attachment.enabled = False
@@ -73,10 +81,20 @@ def unfreeze_host(model: ModelT) -> ModelT:
         if FROZEN in module.__dict__:
             frozen = set(module.__dict__.pop(FROZEN))
             for name, parameter in module.named_parameters():
-                if name in frozen:
+                if name in frozen or name.replace(".base_layer.", ".") in frozen:  # peft may have wrapped it
                     parameter.requires_grad_(True)
             module.train(module.training)
     return model
+
+
+def _chosen(model: nn.Module, targets: Selector | None, verb: str) -> list[Attachment]:
+    found, host = require_attachments(model, verb), unwrap(model)
+    if targets is None:
+        return found
+    matched = select_with_blocks(host, targets)
+    if chosen := [each for each, path in zip(found, injected(host), strict=True) if within(path, matched)]:
+        return chosen
+    raise ValueError(f"The targets hold no block to {verb}. The blocks are at {first_few(injected(host))}.")
 
 
 def require_attachments(model: nn.Module, verb: str) -> list[Attachment]:

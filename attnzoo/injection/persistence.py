@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from attnzoo import compat, registry, storage
 from attnzoo.blocks.records import read_record
 from attnzoo.injection import backbone, checkpoints
-from attnzoo.injection.attachment import CHILD, Attachment, Place, attachments
+from attnzoo.injection.attachment import CHILD, Attachment, attachments
 from attnzoo.injection.checkpoints import RECIPE
 from attnzoo.injection.inject import ModelT
 from attnzoo.injection.install import Request, build, install, refuse_distributed, refuse_offloaded
 from attnzoo.injection.lifecycle import eject, require_attachments
-from attnzoo.injection.selection import lineage
+from attnzoo.injection.paths import lineage
+from attnzoo.injection.places import read_place
 from attnzoo.messages import first_few
 from attnzoo.registry import BlockSpec
 from attnzoo.tracing.shadow import unwrap
@@ -114,13 +115,15 @@ def pack(model: nn.Module) -> tuple[dict[str, Any], State]:
     """The description and the tensors of a whole injected model."""
     host = unwrap(model)
     require_attachments(host, "save")
+    tensors = dict(host.state_dict())
     description = {
         "host": type(host).__name__,
         "host_shapes": storage.shapes(backbone.host_tensors(host)),
         "attention_only": False,
-        "sites": [_site(where, attachment.record()) for where, _, attachment in attachments(host)],
+        # From the keys, which leave out the wrappers of activation checkpointing and FSDP.
+        "sites": [_site(_carrier(key), read_record(value)) for key, value in tensors.items() if key.endswith(RECIPE)],
     }
-    return description, dict(host.state_dict())
+    return description, tensors
 
 
 def unpack(
@@ -255,7 +258,7 @@ def _requests(host: nn.Module, sites: list[dict[str, Any]], source: str, block: 
                 "had options that are not plain data. Pass its class or factory: attnzoo.load(host, path, block=...)."
             )
         registry.require_registered(chosen, source)
-        place = Place(**site["place"])
+        place = read_place(site["place"])
         requests.setdefault(id(modules[place.path]), (place, chosen, dict(site["options"])))
     return list(requests.values())
 

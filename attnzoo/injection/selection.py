@@ -2,13 +2,13 @@
 
 import fnmatch
 import inspect
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from torch import nn
 
 from attnzoo.injection.adapters import is_wrapper
 from attnzoo.injection.attachment import CHILD
+from attnzoo.injection.paths import lineage, within
 from attnzoo.messages import first_few, suggest
 
 _Rule = str | type[nn.Module] | Callable[..., bool]
@@ -17,15 +17,43 @@ Selector = _Rule | Iterable[_Rule]
 
 def select(model: nn.Module, selector: Selector | None, argument: str) -> list[str]:
     """The paths of the host modules that match, in model order. Every rule must match something."""
+    modules = _host_modules(model)
+    matched = set().union(*_matches(modules, selector, argument))
+    return [path for path in modules if path in matched]
+
+
+def select_outermost(model: nn.Module, selector: Selector) -> list[str]:
+    """Likewise, without what a rule matches inside its own matches, as "layer*" does."""
+    modules = _host_modules(model)
+    matched = {
+        path
+        for found in _matches(modules, selector, "targets")
+        for path in found
+        if not path or not within(path.rpartition(".")[0], found)
+    }
+    return [path for path in modules if path in matched]
+
+
+def select_with_blocks(model: nn.Module, selector: Selector) -> set[str]:
+    """The paths that match, among the host's modules and the injected blocks themselves."""
+    inside = f".{CHILD}.block."
+    modules = {path: module for path, module in model.named_modules() if inside not in f".{path}"}
+    return set().union(*_matches(modules, selector, "targets"))
+
+
+def _host_modules(model: nn.Module) -> dict[str, nn.Module]:
+    return {path: module for path, module in model.named_modules() if CHILD not in path.split(".")}
+
+
+def _matches(modules: dict[str, nn.Module], selector: Selector | None, argument: str) -> list[set[str]]:
+    """What each rule matches."""
     if selector is None:
         return []
-    modules = {path: module for path, module in model.named_modules() if CHILD not in path.split(".")}
-    rules = [selector] if isinstance(selector, str) or not isinstance(selector, Iterable) else list(selector)
-    if isinstance(selector, nn.Module):
-        rules = [selector]
+    is_one_rule = isinstance(selector, str | nn.Module) or not isinstance(selector, Iterable)
+    rules = [selector] if is_one_rule else list(selector)  # type: ignore[arg-type]
     if not rules and argument == "targets":
         raise ValueError("targets is empty. Name some modules, or leave it out to take every site.")
-    matched: set[str] = set()
+    matches = []
     for rule in rules:
         test = _as_test(rule, argument)
         found = {path for path, module in modules.items() if test(path, module)}
@@ -37,28 +65,15 @@ def select(model: nn.Module, selector: Selector | None, argument: str) -> list[s
                 f"model.named_modules(), with * for any text; here: {first_few(filter(None, modules), 6)}."
             )
         # A name or class from inside an adapted layer stands for that layer.
-        matched |= {_outermost_wrapper(path, modules) for path in found} if argument == "targets" else found
-    return [path for path in modules if path in matched]
-
-
-def lineage(path: str) -> Iterator[str]:
-    """`path`, then each module above it, ending with the model's own ""."""
-    while path:
-        yield path
-        path = path.rpartition(".")[0]
-    yield ""
-
-
-def within(path: str, roots: set[str]) -> bool:
-    """Whether the module at `path` is one of `roots`, or inside one."""
-    return not roots.isdisjoint(lineage(path))
+        matches.append({_outermost_wrapper(path, modules) for path in found} if argument == "targets" else found)
+    return matches
 
 
 def _outermost_wrapper(path: str, modules: dict[str, nn.Module]) -> str:
     return next((above for above in reversed(list(lineage(path))) if is_wrapper(modules[above])), path)
 
 
-def _as_test(rule: Any, argument: str) -> Callable[[str, nn.Module], bool]:
+def _as_test(rule: object, argument: str) -> Callable[[str, nn.Module], bool]:
     if isinstance(rule, str):
         return lambda path, _: fnmatch.fnmatchcase(path, rule)
     if isinstance(rule, type):

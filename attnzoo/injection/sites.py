@@ -2,34 +2,31 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import get_args
 
 from torch import nn
 
 from attnzoo import registry
-from attnzoo.injection.attachment import CHILD
+from attnzoo.injection.attachment import attachments
+from attnzoo.injection.candidates import Candidate, find_candidates
+from attnzoo.injection.candidates import Where as Where
+from attnzoo.injection.fitting import Fit, fit
+from attnzoo.injection.paths import within
 from attnzoo.injection.places import Place
-from attnzoo.injection.probe import Probe
-from attnzoo.injection.residuals import find_residuals
-from attnzoo.injection.selection import Selector, lineage, select, within
+from attnzoo.injection.probe import Option, Probe
+from attnzoo.injection.reasons import Obstacle, Reason
+from attnzoo.injection.selection import Selector, select, select_outermost
 from attnzoo.messages import unknown
-from attnzoo.registry import BlockSpec
+from attnzoo.registry import BlockSpec, Entry
 from attnzoo.tracing.shadow import unwrap
-
-Where = Literal["branch", "output"]
-
-NEEDS_2D = "the block needs a 2-D map"
-OCCUPIED = "it already has a block"
-EXCLUDED = "excluded"
-OUTER = "it encloses other sites"
 
 
 @dataclass(frozen=True)
 class Site:
-    """A residual addition, or a targeted module, and what a block would see there."""
+    """A residual addition, a skip connection or a targeted module, and what a block would see there."""
 
     name: str
-    """The module that does the addition, or the target."""
+    """The module that does the addition or joins the skip, or the target."""
     after: str | None
     """The module whose output the block takes."""
     channels: int | None
@@ -39,14 +36,13 @@ class Site:
     """Whether the branch contains other residual additions."""
     skipped: str | None
     """Why no block goes here, or None if one does."""
+    reason: Reason | None = field(default=None, repr=False)
+    """The same, as a value."""
+    before: str | None = field(default=None, repr=False)
+    """On a skip connection, the module whose input the block takes."""
     place: Place | None = field(default=None, repr=False)
-
-
-@dataclass(eq=False)
-class _Candidate:
-    name: str
-    options: list[Place | str]
-    inner: list["_Candidate"] = field(default_factory=list)
+    is_new: bool = field(default=False, repr=False)
+    """Whether release 0.1 gave this site no block."""
 
 
 def find_sites(
@@ -56,7 +52,7 @@ def find_sites(
     targets: Selector | None = None,
     exclude: Selector | None = None,
     where: Where = "branch",
-    example_input: Any = None,
+    example_input: object = None,
 ) -> list[Site]:
     """A dry run of `inject`, which explains the arguments. Without `block`, every residual addition.
 
@@ -64,77 +60,96 @@ def find_sites(
     >>> find_sites(torchvision.models.resnet18(), "se")[0]
     Site(name='layer1.0', after='layer1.0.bn2', channels=64, layout='NCHW', outer=False, skipped=None)
     """
-    needs_2d = None if block is None else registry.entry(block).spatial
+    entry = None if block is None else registry.entry(block)
     model = unwrap(model)
     if where not in get_args(Where):
         raise ValueError(unknown("where", where, get_args(Where)))
-    targeted, excluded = select(model, targets, "targets"), set(select(model, exclude, "exclude"))
-    probe = Probe(model, example_input)
-    candidates = _residual_candidates(probe, where)
+    if targets is None and where == "after":
+        raise ValueError('where="after" puts a block on the output of each target. Name them with targets=.')
+    targeted = None
     if targets is not None:
-        candidates = _narrow(probe, candidates, targeted)
-    return list(_judge(model, candidates, needs_2d, excluded))
+        targeted = select_outermost(model, targets) if where == "after" else select(model, targets, "targets")
+    excluded = set(select(model, exclude, "exclude"))
+    probe = Probe(model, example_input)
+    return list(_Judge(model, probe, find_candidates(probe, where, targeted), entry, excluded).sites())
 
 
-def _residual_candidates(probe: Probe, where: Where) -> list[_Candidate]:
-    groups: dict[Any, list[Any]] = {}
-    for residual in find_residuals(probe.graph):
-        assert residual.total.owner is not None
-        name = residual.total.owner.path
-        key = name if where == "output" else (name, probe.branch_paths(residual) or residual)
-        groups.setdefault(key, []).append(residual)
-    candidate_of = {}
-    for runs in groups.values():
-        name = runs[0].total.owner.path
-        options = probe.after(name) if where == "output" else probe.on_branch(runs[0], len(runs))
-        candidate_of.update(dict.fromkeys(runs, _Candidate(name, options)))
-    for residual, candidate in candidate_of.items():
-        candidate.inner += [candidate_of[inner] for inner in residual.inner if candidate_of[inner] is not candidate]
-    return list(dict.fromkeys(candidate_of.values()))
+class _Judge:
+    def __init__(
+        self, model: nn.Module, probe: Probe, candidates: list[Candidate], block: Entry | None, excluded: set[str]
+    ) -> None:
+        self._block, self._excluded = block, excluded
+        self._occupied = {path: attachment.place for path, _, attachment in attachments(model)} if block else {}
+        self._claimed: dict[str, Place] = {}
+        self._results = {
+            candidate: [fit(probe, each, block) if isinstance(each, Option) else each for each in candidate.options]
+            for candidate in candidates
+        }
+        self._fits = {
+            candidate: sorted((each for each in results if isinstance(each, Fit)), key=lambda each: each.form)
+            for candidate, results in self._results.items()
+        }
+        self._enclosed = {
+            inner
+            for candidate, fits in self._fits.items()
+            if block and fits and not self._gives_way(candidate) and not self._is_excluded(candidate, fits[0].place)
+            for inner in candidate.descendants()
+        }
+
+    def sites(self) -> Iterator[Site]:
+        for candidate, fits in self._fits.items():
+            free = [each.place for each in fits if self._is_free(each.place)]
+            places = [each.place for each in (*fits, *candidate.options) if not isinstance(each, Obstacle)]
+            place = next(iter(free or places), None)
+            obstacle = self._obstacle(candidate, place, places)
+            if place is not None and obstacle is None:
+                self._claimed[place.path] = place
+            yield _site(candidate, place, obstacle)
+
+    def _obstacle(self, candidate: Candidate, place: Place | None, places: list[Place]) -> Obstacle | None:
+        if self._is_excluded(candidate, place):
+            return Reason.EXCLUDED()
+        if self._block and self._gives_way(candidate):
+            return Reason.ENCLOSES()
+        if candidate in self._enclosed:
+            return Reason.ENCLOSED()
+        if place is None or not self._fits[candidate]:
+            results = zip(candidate.options, self._results[candidate], strict=True)
+            # Why the block does not fit says more than why some other module is no place at all.
+            return min(results, key=lambda pair: isinstance(pair[0], Obstacle))[1]  # type: ignore[return-value]
+        if any(_is_same_tensor(each, self._occupied.get(each.path)) for each in places):
+            return Reason.OCCUPIED()
+        return None if self._is_free(place) else Reason.TAKEN(place.path)
+
+    def _is_excluded(self, candidate: Candidate, place: Place | None) -> bool:
+        return within(candidate.name, self._excluded) or (place is not None and within(place.path, self._excluded))
+
+    def _gives_way(self, candidate: Candidate) -> bool:
+        """Whether a site inside it suits the block at least as well."""
+        own = self._fits[candidate]
+        inner = (fits[0].form for each in candidate.descendants() if (fits := self._fits.get(each)))
+        return any(not own or form <= own[0].form for form in inner)
+
+    def _is_free(self, place: Place) -> bool:
+        """A module carries one block."""
+        other = self._claimed.get(place.path) or self._occupied.get(place.path)
+        return other is None or _is_same_tensor(place, other)
 
 
-def _narrow(probe: Probe, candidates: list[_Candidate], targeted: list[str]) -> list[_Candidate]:
-    """For each outermost target: the sites that it names, else those inside it, else its own output."""
-    matched = set(targeted)
-    inside: dict[str, list[_Candidate]] = {
-        path: [] for path in targeted if not path or not within(path.rpartition(".")[0], matched)
-    }
-    for candidate in candidates:
-        for path in inside.keys() & lineage(candidate.name):
-            inside[path].append(candidate)
-    chosen = []
-    for path, found in inside.items():
-        named = [candidate for candidate in found if candidate.name in matched]
-        chosen += named or found or [_Candidate(path, probe.after(path))]
-    return chosen
+def _is_same_tensor(place: Place, other: Place | None) -> bool:
+    return other is not None and (place.item, place.argument) == (other.item, other.argument)
 
 
-def _judge(model: nn.Module, candidates: list[_Candidate], needs_2d: bool | None, excluded: set[str]) -> Iterator[Site]:
-    carriers = {path for path, module in model.named_modules() if CHILD in module._modules}
-    places = {candidate: [p for p in candidate.options if isinstance(p, Place)] for candidate in candidates}
-    fitting = {candidate: [p for p in places[candidate] if p.is_2d or not needs_2d] for candidate in candidates}
-    for candidate in candidates:
-        place = next(iter(fitting[candidate] or places[candidate]), None)
-        if within(place.path if place else candidate.name, excluded) or within(candidate.name, excluded):
-            skipped: str | None = EXCLUDED
-        elif needs_2d is not None and any(fitting.get(inner) for inner in _descendants(candidate)):
-            skipped = OUTER
-        elif place is None:
-            skipped = str(candidate.options[0])
-        elif not fitting[candidate]:
-            skipped = f"{NEEDS_2D}, and this is {place.layout}"
-        elif needs_2d is not None and any(option.path in carriers for option in places[candidate]):
-            skipped = OCCUPIED
-        else:
-            skipped = None
-        after, channels, layout = (place.path, place.channels, place.layout) if place else (None, None, None)
-        yield Site(candidate.name, after, channels, layout, bool(candidate.inner), skipped, place)
-
-
-def _descendants(candidate: _Candidate) -> Iterator[_Candidate]:
-    seen, waiting = {candidate}, list(candidate.inner)
-    while waiting:
-        if (inner := waiting.pop()) not in seen:
-            seen.add(inner)
-            waiting += inner.inner
-            yield inner
+def _site(candidate: Candidate, place: Place | None, obstacle: Obstacle | None) -> Site:
+    return Site(
+        name=candidate.name,
+        after=place.path if place and place.argument is None else None,
+        channels=place.channels if place else None,
+        layout=place.layout if place else None,
+        outer=bool(candidate.inner),
+        skipped=obstacle.message if obstacle else None,
+        reason=obstacle.reason if obstacle else None,
+        before=place.path if place and place.argument is not None else None,
+        place=place,
+        is_new=candidate.is_new or bool(place and place.needs_grid and not place.is_2d),
+    )

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from attnzoo.blocks import Block, Ghost
 from attnzoo.compat import tree_leaves
 from attnzoo.injection.attachment import CHILD
-from attnzoo.injection.selection import lineage, within
+from attnzoo.injection.paths import lineage, within
 from attnzoo.profiling import operators
 from attnzoo.profiling.cost import Cost, Profile
 from attnzoo.profiling.packed import packed_parameters

@@ -32,7 +32,7 @@ def fails_at_the_second_site(channels, built=[]):  # noqa: B006
         ("se", {"targets": lambda name: True}, TypeError, "must take \\(name, module\\)"),
         ("se", {"exclude": nn.Linear}, ValueError, "exclude=Linear matches no module"),
         ("se", {"exclude": "body"}, ValueError, "leaves no site"),
-        ("se", {"where": "after"}, ValueError, "Choose from: branch, output"),
+        ("se", {"where": "before"}, ValueError, "Choose from: branch, output"),
         ("se", {"example_input": (1, 5, 8, 8)}, ValueError, "does not run on \\(1, 5, 8, 8\\)"),
         ("rema", {"R": 1e5}, MemoryError, "GiB free. Lower R"),
         ("ghost", {"stride": 2, "identity": False}, ValueError, "must keep the shape"),

@@ -178,7 +178,7 @@ def test_causal_mask_in_the_example():
 def test_other_ranks_take_pooling_blocks(layer, layout):
     model = Net(lambda m, x: x + m.a(x), a=layer(4, 4, 3, padding=1))
     with pytest.raises(ValueError, match=f"this is {layout}. These blocks would work: .*se"):
-        attnzoo.inject(model, "cbam")
+        attnzoo.inject(model, "timm:cbam")
     x = torch.randn(2, 4, *[3] * (len(layout) - 2))
     branch = model.a(x)
     (block,) = attnzoo.injected(inject_random(model, "se", identity=False)).values()
@@ -186,15 +186,14 @@ def test_other_ranks_take_pooling_blocks(layer, layout):
     torch.testing.assert_close(model(x), x + branch * gate)
 
 
-def test_spatial_block_moves_to_the_enclosing_site_and_says_so():
+def test_spatial_block_moves_to_the_enclosing_site():
     tokens = Net(lambda m, x: x + m.a(x), a=nn.Linear(4, 4))
     model = Net(
         lambda m, x: x + m.last(m.tokens(m.a(x).flatten(2).mT).mT.view(x.shape)), a=conv(), tokens=tokens, last=conv()
     )
     assert carriers(model, "se") == ["tokens.a"]
-    with pytest.warns(attnzoo.SkippedSitesWarning, match="At tokens: the block needs a 2-D map, and this is NLC"):
-        attnzoo.inject(model, "cbam")
-    assert list(attnzoo.injected(model)) == ["last.attnzoo.block"]
+    assert [site.reason for site in attnzoo.find_sites(model, "cbam")] == [attnzoo.Reason.ENCLOSED, None]
+    assert list(attnzoo.injected(attnzoo.inject(model, "cbam"))) == ["last.attnzoo.block"]
 
 
 @pytest.mark.parametrize(
