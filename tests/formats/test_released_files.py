@@ -10,6 +10,7 @@ import torch
 import attnzoo
 from attnzoo import sr
 from attnzoo.sr import checkpoints
+from tests.formats.hybrid import Hybrid
 from tests.helpers import randomise, tiny_resnet
 
 HERE = Path(__file__).parent
@@ -66,3 +67,20 @@ def test_training_state():
     assert [moments[f"{i}.exp_avg"].shape for i, _ in enumerate(model.parameters())] == [
         p.shape for p in model.parameters()
     ]
+
+
+@pytest.mark.parametrize("identity", [True, False])
+def test_state_dict_of_a_host_that_has_more_sites_now(identity):
+    saved = torch.load(Path(__file__).parent / "hybrid_state_dict-v1.pt")[identity]
+    state = saved["state_dict"]
+    for _ in range(2):  # and again from what the opened model saves
+        model = attnzoo.inject(Hybrid().eval(), "cbam", identity=identity)
+        assert len(attnzoo.injected(model)) == 2
+        with pytest.warns(UserWarning, match="no site at mlp"):
+            model.load_state_dict(state)
+        torch.testing.assert_close(model(saved["x"]), saved["y"])
+        state = model.state_dict()
+
+    fewer = attnzoo.inject(Hybrid(), "cbam", identity=identity, exclude="mlp").state_dict()
+    with pytest.raises(RuntimeError, match="Missing key"):
+        attnzoo.inject(Hybrid(), "cbam", identity=identity).load_state_dict(fewer)
