@@ -79,7 +79,12 @@ def write(path: StrPath, kind: str, description: dict[str, Any], tensors: Mappin
 
 def gathered(tensor: Tensor) -> Tensor:
     """All of `tensor`, dense and on the CPU, even if FSDP2 has sharded it."""
-    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu().contiguous()
+    return whole(tensor).cpu().contiguous()
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All of `tensor`, on its own device."""
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
 
 
 def read(path: StrPath, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:

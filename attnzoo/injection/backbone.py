@@ -18,6 +18,9 @@ from attnzoo.injection.paths import lineage
 from attnzoo.messages import first_few
 
 BASELINE = "_attnzoo_baseline"
+SAMPLES = "_attnzoo_samples"
+
+_SAMPLE_SIZE = 1024
 
 # Weights count as the same if they agree in one of these, so a host may be loaded in half precision.
 _PRECISIONS = (torch.float32, torch.float16, torch.bfloat16)
@@ -37,8 +40,18 @@ def host_tensors(host: nn.Module) -> dict[str, Tensor]:
 
 def remember(host: nn.Module) -> None:
     """Note the host's values, so that a later attention-only file can keep those that training changes."""
-    tensors = [tensor for tensor in host_tensors(host).values() if _has_plain_values(tensor)]
-    host.__dict__[BASELINE] = frozenset(checksum for tensor in tensors for checksum in _fingerprint(tensor))
+    tensors = host_tensors(host)
+    if BASELINE in host.__dict__ and (carriers := [path for path, _, _ in attachments(host)]):
+        # A head that was trained before, as one from an attention-only file was, stays trained.
+        modules, trained = _backbone(host, carriers), _changed(tensors, host.__dict__[BASELINE])
+        tensors = {key: tensors[key] for key in tensors if key not in trained or key.rpartition(".")[0] in modules}
+    host.__dict__[BASELINE] = _baseline(tensors.values())
+
+
+def sample(host: nn.Module) -> None:
+    """`remember` by a few values of each tensor, which is cheap enough for every injection."""
+    if SAMPLES not in host.__dict__:
+        host.__dict__[SAMPLES] = _baseline(_samples(host).values())
 
 
 def divide(host: nn.Module) -> tuple[set[str], dict[str, list[int]]]:
@@ -47,15 +60,16 @@ def divide(host: nn.Module) -> tuple[set[str], dict[str, list[int]]]:
     baselines = [module.__dict__[BASELINE] for module in host.modules() if BASELINE in module.__dict__]
     weights = {key: tensor for key, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
     trainable = {key for key, weight in weights.items() if weight.requires_grad}
-    mostly_frozen = 2 * sum(weights[key].numel() for key in trainable) < sum(map(Tensor.numel, weights.values()))
-    trained = trainable if mostly_frozen else set()
+    trained = trainable if _are_few(trainable, weights) else set()
     if baselines:
-        before = frozenset().union(*baselines)
-        trained |= {key for key, tensor in tensors.items() if _checksum(tensor) not in before}
-    elif mostly_frozen:  # by hand, which does not stop running statistics
+        trained |= _changed(tensors, frozenset().union(*baselines))
+    elif _are_few(trainable, weights):  # frozen by hand, which does not stop running statistics
         trained |= tensors.keys() - weights.keys()
-    elif all(is_at_start(attachment.block) for _, _, attachment in attachments(host)):
-        return set(), {}  # blocks that are still no-ops suit any weights
+    else:
+        changed = _changed(_samples(host), host.__dict__[SAMPLES]) if SAMPLES in host.__dict__ else set()
+        trained = changed & tensors.keys() if _are_few(changed, weights) else set()  # the optimiser had only these
+        if not changed and all(is_at_start(attachment.block) for _, _, attachment in attachments(host)):
+            return set(), {}  # nothing was trained, so the file suits any weights
     return trained, {key: _fingerprint(t) for key, t in tensors.items() if key not in trained and t.is_floating_point()}
 
 
@@ -108,6 +122,28 @@ def _kinds_around(modules: Mapping[str, nn.Module], carrier: str) -> Iterator[ty
     for path in [*list(lineage(carrier))[1:], carrier]:
         if path and modules[path]._modules and not isinstance(modules[path], _CONTAINERS):
             yield type(modules[path])
+
+
+def _are_few(keys: set[str], weights: Mapping[str, Tensor]) -> bool:
+    return 2 * sum(weights[key].numel() for key in keys & weights.keys()) < sum(map(Tensor.numel, weights.values()))
+
+
+def _samples(host: nn.Module) -> dict[str, Tensor]:
+    tensors = [*host.named_parameters(remove_duplicate=False), *host.named_buffers(remove_duplicate=False)]
+    return {
+        key: storage.whole(tensor).flatten()[:: 1 + tensor.numel() // _SAMPLE_SIZE]
+        for key, tensor in tensors
+        if type(tensor) in (Tensor, nn.Parameter) or hasattr(tensor, "full_tensor")  # not lazy, or packed by a library
+        if _has_plain_values(tensor) and not is_attention(key)
+    }
+
+
+def _baseline(tensors: Iterable[Tensor]) -> frozenset[int]:
+    return frozenset(checksum for tensor in filter(_has_plain_values, tensors) for checksum in _fingerprint(tensor))
+
+
+def _changed(tensors: Mapping[str, Tensor], baseline: frozenset[int]) -> set[str]:
+    return {key for key, tensor in tensors.items() if _has_plain_values(tensor) and _checksum(tensor) not in baseline}
 
 
 def _has_plain_values(tensor: Tensor) -> bool:

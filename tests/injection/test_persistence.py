@@ -279,3 +279,10 @@ def test_attention_only_keeps_whatever_else_was_trained(freeze, tmp_path):
         model = attnzoo.unfreeze_host(attnzoo.freeze_host(inject_random(copy.deepcopy(host))))
     attnzoo.save(train_a_step(model), tmp_path / "a", attention_only=True)
     assert torch.equal(attnzoo.load(host, tmp_path / "a")(X), model(X))
+
+
+def test_attention_only_keeps_a_loaded_head_through_freezing_again(tuned):
+    host, _, path = tuned
+    again = train_a_step(attnzoo.freeze_host(attnzoo.load(copy.deepcopy(host), path)))
+    attnzoo.save(again, path, attention_only=True)
+    torch.testing.assert_close(attnzoo.load(host, path)(X), again(X))
