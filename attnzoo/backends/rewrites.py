@@ -45,17 +45,21 @@ def _no_padding(x: Tensor, side: int) -> Tensor:
     return x
 
 
-def _mixes_few_values(x: Tensor, layer: Conv, relu: bool = False) -> bool:
-    """Strips and statistics, on which the CPU library spends longer preparing than multiplying."""
+def _suits_linear(x: Tensor, layer: Conv, relu: bool = False) -> bool:
+    """Strips and statistics, on which the CPU library spends longer preparing than multiplying.
+
+    Also channels-last signals and volumes, which torch may reorder.
+    """
     thin = 1 in x.shape[2:] or x.shape[1] <= 2
     slow = x.shape[0] > 1 or result_dtype(x).itemsize == 2
-    return thin and slow and not relu and layer.groups == 1 and keeps_size(layer, 1)
+    gains = thin and slow if x.ndim == 4 else thin or x.stride(1) == 1
+    return gains and not relu and layer.groups == 1 and keeps_size(layer, 1)
 
 
 @_rewrite(
     convolve,
     devices={"cpu"},
-    takes=_mixes_few_values,
+    takes=_suits_linear,
     smallest=512,
     compiles=False,
 )

@@ -55,9 +55,9 @@ def test_kernels_run_by_default_on_large_maps(name):
 def test_kernels_run_by_default_on_large_signals_and_volumes(name, shape, memory_format):
     block, equations = pair(name, shape[1], torch.float32, spatial_dims=len(shape) - 2)
     x = laid_out(torch.randn(shape), memory_format)
-    expected = EXPECTED[name] - {"winograd"}
+    expected = EXPECTED[name]
     if name == "rema":
-        expected -= {"stencil"} if len(shape) == 5 else {"stencil", "enlarged"}
+        expected = expected - ({"stencil"} if len(shape) == 5 else {"stencil", "enlarged", "winograd"})
     if name == "ghost":  # its depthwise layers get a third of the channels
         x = laid_out(torch.cat([x, x]), memory_format)
     if name == "ca" and len(shape) == 3:  # a signal is its own strip

@@ -12,7 +12,7 @@ from attnzoo.backends import convolutions, gating
 from attnzoo.backends.autograd import is_training
 from attnzoo.backends.convolutions import Options
 from attnzoo.backends.passes import converted
-from attnzoo.backends.slices import enlarged_by_slices
+from attnzoo.backends.slices import by_slices, enlarged_by_slices
 from attnzoo.ops.convolution import convolve, is_dense_3, keeps_size, result_dtype
 from attnzoo.ops.dispatch import Deferred, Form, Map
 from attnzoo.ops.enlarged import convolve_enlarged
@@ -23,6 +23,7 @@ _CPU = frozenset({"cpu"})
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16)
 # With AMX the library multiplies bfloat16 several times as fast as vectors can.
 _HAS_MATRIX_UNITS = bool(torch.cpu.get_capabilities().get("amx_bf16"))
+_MOST_WITHOUT_LIBRARY = 20480
 
 # Below these sizes, launching from Python costs more than it saves. Inference saves fewer passes over the map,
 # and a lone product gains only through huge pages.
@@ -59,7 +60,8 @@ def _has_our_dtypes(x: Tensor, layer: Conv) -> bool:
 def _is_large(x: Tensor, layer: Conv) -> bool:
     """Whether the library takes long enough to be worth a compilation."""
     channels, outputs = layer.in_channels, layer.out_channels
-    return _pixels(x) * channels * max(channels, outputs) >= 3 << 20 or channels * outputs >= 1 << 16
+    pixels = _pixels(x) * (6 if x.ndim == 5 else 1)  # a volume has three times the taps, and the library is slower
+    return pixels * channels * max(channels, outputs) >= 3 << 20 or channels * outputs >= 1 << 16
 
 
 def _winograd_gains(x: Tensor, layer: Conv, relu: bool = False) -> bool:
@@ -73,6 +75,25 @@ def _enlarged_gains(x: Tensor, layer: Conv, scale: int) -> bool:
 def _takes_winograd(x: Tensor, layer: Conv, relu: bool = False) -> bool:
     planar = x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last)
     return planar and is_dense_3(layer) and _has_our_dtypes(x, layer)
+
+
+def _takes_slices(x: Tensor, layer: Conv, relu: bool = False) -> bool:
+    return x.ndim == 5 and x.stride(1) == 1 and is_dense_3(layer) and _has_our_dtypes(x, layer)
+
+
+def _slices_gain(x: Tensor, layer: Conv, relu: bool = False) -> bool:
+    """Torch keeps its fast library from a lone volume of modest size. Elsewhere that is as fast, with less memory."""
+    is_modest = x.ndim == 5 and len(x) == 1 and x.shape[:4].numel() <= _MOST_WITHOUT_LIBRARY
+    return is_modest and result_dtype(x).itemsize > 2 and _is_large(x, layer)
+
+
+def _winograd_by_slices(x: Tensor, layer: Conv, relu: bool = False) -> Tensor:
+    weight, bias = tensors_of(layer)
+
+    def planar(x: Tensor, weight: Tensor) -> Sequence[Tensor]:
+        return convolutions.run("numba.winograd", x, weight, bias, Options(relu, 0))
+
+    return by_slices(planar, converted(x, result_dtype(x)), weight)[0]
 
 
 def _takes_enlarged(x: Tensor, layer: Conv, scale: int) -> bool:
@@ -144,6 +165,7 @@ def _register_convolution(name: str, **conditions: Any) -> None:
 
 _register_convolution("stencil", takes=_is_thin, worthwhile=_stencil_gains, smallest=1500)
 _register_convolution("winograd", takes=_takes_winograd, worthwhile=_winograd_gains, smallest=3000, compiles=True)
+convolve.register(Form("numba", "winograd", _winograd_by_slices, _CPU, _takes_slices, _slices_gain, 3000))
 _register_convolution("pointwise", takes=_is_planar_1_by_1, worthwhile=_has_long_planes, smallest=3 << 15)
 convolve_enlarged.register(
     Form("numba", "enlarged", _enlarged, _CPU, _takes_enlarged, _enlarged_gains, 3000, compiles=True)
