@@ -56,6 +56,10 @@ def forms(backend: str, dtypes: Container[torch.dtype]) -> list[tuple[Op[..., An
         (gating.mean, form("mean", lambda passes, x, axes: _pool(passes, x, (axes,))[0], takes_axes)),
         (gating.means, form("means", lambda passes, x, *sets: _pool(passes, x, sets), takes_axes)),
         (gating.mean_and_max, form("mean_and_max", _mean_and_max, takes_axes)),
+        (
+            gating.mean_and_max_along,
+            form("mean_and_max", lambda passes, x, axis: _mean_and_max(passes, x, (axis,)), takes_axes),
+        ),
         (gating.gated_sum, form("gated_sum", _gated_sum, takes_sum)),
     ]
 

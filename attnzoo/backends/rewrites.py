@@ -9,13 +9,16 @@ from torch import Tensor
 
 from attnzoo.ops import layout, moments, resampling
 from attnzoo.ops.convolution import convolve, keeps_size, result_dtype
-from attnzoo.ops.dispatch import REWRITES, Form, Op
-from attnzoo.ops.gating import mean
+from attnzoo.ops.dispatch import REWRITES, Form, Map, Op
+from attnzoo.ops.gating import mean, mean_and_max_along
 from attnzoo.ops.safety import Conv, tensors_of
 
 
 def _rewrite(op: Op[..., Any], **conditions: Any) -> Any:
     return lambda run: op.register(Form(REWRITES, run.__name__.lstrip("_"), run, **{"compiles": True, **conditions}))
+
+
+_without_layers = functools.partial(_rewrite, reads_memory=False)
 
 
 def _outweighs_weights(x: Tensor) -> bool:
@@ -29,20 +32,31 @@ def _channels_last(x: Tensor) -> Tensor:
     return layout.dense(x, True)
 
 
-@_rewrite(layout.broadcast_sum, takes=lambda like, a, b: like.stride(1) == 1, smallest=1 << 15)
+@_without_layers(layout.broadcast_sum, takes=lambda like, a, b: like.stride(1) == 1, smallest=1 << 15)
 def _sum_channels_last(like: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """Torch would make the sum contiguous, and slow its product with a channels-last map."""
     return (a.movedim(1, -1).contiguous() + b.movedim(1, -1)).movedim(-1, 1)
 
 
-@_rewrite(moments.squared_difference, takes=lambda *_: not torch.is_grad_enabled(), smallest=1 << 17)
+@_without_layers(moments.squared_difference, takes=lambda *_: not torch.is_grad_enabled(), smallest=1 << 17)
 def _square_in_place(x: Tensor, other: Tensor) -> Tensor:
     return (x - other).square_()
 
 
-@_rewrite(resampling.pad_to, takes=lambda x, side: min(x.shape[2:]) >= side, smallest=1 << 15)
+@_without_layers(resampling.pad_to, takes=lambda x, side: min(x.shape[2:]) >= side, smallest=1 << 15)
 def _no_padding(x: Tensor, side: int) -> Tensor:
     return x
+
+
+def _keeps_adjacent_channels(x: Map, axis: int) -> bool:
+    return axis > 1 and type(x) is Tensor and x.stride(1) == 1
+
+
+@_without_layers(mean_and_max_along, devices={"cpu"}, takes=_keeps_adjacent_channels, smallest=1 << 13, compiles=False)
+def _pool_channels_last(x: Tensor, axis: int) -> list[Tensor]:
+    """Torch would make the results contiguous, and so take one channel at a time."""
+    x = x.movedim(1, -1)
+    return [x.mean(axis - 1, keepdim=True).movedim(-1, 1), x.amax(axis - 1, keepdim=True).movedim(-1, 1)]
 
 
 def _suits_linear(x: Tensor, layer: Conv, relu: bool = False) -> bool:

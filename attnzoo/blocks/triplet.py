@@ -9,7 +9,7 @@ from attnzoo.blocks.base import Block, Device, flag, odd
 from attnzoo.blocks.layers import Gate, batch_norm, conv, normalize, zero_if
 from attnzoo.blocks.strips import turned
 from attnzoo.ops.convolution import convolve
-from attnzoo.ops.gating import mean_and_max, shared
+from attnzoo.ops.gating import mean_and_max_along, shared
 from attnzoo.ops.layout import broadcast_sum
 
 _PLANES = {
@@ -66,7 +66,7 @@ class Triplet(Block):
     def forward(self, x: Tensor) -> Tensor:
         y = shared(self.check(x))
         planes = [getattr(self, name) for name in (*_PLANES[self.spatial_dims], "spatial")]
-        gates = [plane(*mean_and_max(y, (plane.axis,))) for plane in planes if plane is not None]
+        gates = [plane(*mean_and_max_along(y, plane.axis)) for plane in planes if plane is not None]
         if len(gates) == 1:
             return x * gates[0]
         total = broadcast_sum(x, gates[0], gates[1])

@@ -63,6 +63,8 @@ class Form:
     """The same with gradients off, if it differs."""
     compiles: bool = False
     """Whether torch.compile should keep it. Otherwise the compiler gets the reference form to fuse."""
+    reads_memory: bool = True
+    """False if it only hands its arguments to torch's operators, so that their memory needs no check."""
     trial: Callable[[Tensor, tuple[Any, ...], dict[str, Any], bool], bool | None] | None = None
     """The last and dearest question, given the first map, the arguments, and whether a gain is still to be shown."""
 
@@ -135,14 +137,14 @@ class Op(Generic[P, R]):
                 continue
             if (least := form.least(training)) and size < least:
                 continue
-            checked = checked or self._check(*args, **options)
+            checked = checked or bool(self._check(*args, **options))
             if not checked:
                 return None
             verdict = (forced or form.worthwhile(*args, **options)) and form.takes(*args, **options)
             if verdict and form.trial:
                 verdict = form.trial(x, args, options, eager and not forced and type(args[0]) is not Deferred)
             if verdict:
-                return form if safety.are_readable(args, x.device) else None
+                return form if not form.reads_memory or safety.are_readable(args, x.device) else None
             if verdict is None:
                 description = None
         if description is not None:

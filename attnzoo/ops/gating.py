@@ -80,6 +80,12 @@ def mean_and_max(x: Map, axes: Axes, max_axes: Axes | None = None, /) -> list[Te
     return [x.mean(axes, keepdim=True), x.amax(max_axes or axes, keepdim=True)]
 
 
+@operation(lambda x, axis: _keep_samples(x, (axis,)))
+def mean_and_max_along(x: Map, axis: int, /) -> list[Tensor]:
+    """The mean and the maximum over one axis, which leave most of the map."""
+    return mean_and_max.reference(x, (axis,))
+
+
 @operation(_are_summable)
 def gated_sum(maps: tuple[Map, ...], gates: tuple[Tensor, ...]) -> Tensor:
     """Σ gate · map, where the last map is first resized to the size of the others."""

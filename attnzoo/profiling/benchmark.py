@@ -229,8 +229,9 @@ class _ProductCounter(Observer):
 def _build(subject: Subject, shape: Shape, options: dict[str, Any], **factory: Any) -> nn.Module:
     if isinstance(subject, nn.Module):
         return copy.deepcopy(unwrap(subject))
-    dims = {"spatial_dims": len(shape) - 2} if len(shape) - 2 in registry.entry(subject).ranks else {}
-    return registry.create(subject, shape[1], **(dims | options), **factory)
+    if len(shape) - 2 in registry.entry(subject).ranks:
+        options = {"spatial_dims": len(shape) - 2, **options}
+    return registry.create(subject, shape[1], **options, **factory)
 
 
 def _labelled(subjects: Any) -> dict[str, Subject]:
