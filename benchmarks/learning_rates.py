@@ -23,6 +23,8 @@ parser.add_argument("--block", default="rema")
 parser.add_argument("-R", type=float, default=0.125)
 parser.add_argument("--rates", type=float, nargs="+", default=[1e-4, 1e-3, 1e-2])
 parser.add_argument("--host-rate", type=float, default=1e-2)
+parser.add_argument("--everything", type=float, metavar="RATE", help="also train the host's other weights")
+parser.add_argument("--live-statistics", action="store_true", help="let BatchNorm update its statistics")
 parser.add_argument("--seeds", type=int, default=2)
 
 if __name__ == "__main__":
@@ -31,11 +33,13 @@ if __name__ == "__main__":
     folders = read_class_folders(arguments.folder, None, processes)
     hosts = Hosts(lambda: with_classes(timm.create_model("resnet18.a1_in1k", pretrained=True), len(folders.classes)))
     config = data_config(hosts.plain(), None, folders)
-    recipe = Recipe().resolve(len(folders.final.training), config["input_size"][-1], processes.device)
+    recipe = Recipe(frozen_statistics=not arguments.live_statistics)
+    recipe = recipe.resolve(len(folders.final.training), config["input_size"][-1], processes.device)
     trainer = Trainer(hosts.plain(), recipe, config, processes.device)
 
     def work(model, trial):
         rates = {"head": arguments.host_rate, "norms": arguments.host_rate, **trial.settings}
+        rates |= {"everything": arguments.everything} if arguments.everything else {}
         trainer.fit(model, folders.final.training, rates, trial.seed)
         return trainer.score(model, folders.final.scoring).accuracy
 

@@ -189,11 +189,11 @@ def _search(
     kept: dict[str, float] = {}
     with_blocks: dict[str, float] = {}
     for row, part in zip(baselines, parts, strict=True):
-        study.run(plan(row, [part], kept), work, "Search")
+        study.run(plan(row, [part], kept), work, f"Search for {part}")
         kept = best.settings["rates"] if (best := _best_trial(row)) else kept
         if PARTS.index(part) <= PARTS.index(recipe.train):
             with_blocks = kept
-    study.run([trial for row in candidates for trial in plan(row, [BLOCKS], with_blocks)], work, "Search")
+    study.run([trial for row in candidates for trial in plan(row, [BLOCKS], with_blocks)], work, "Search for blocks")
 
 
 def _train(study: Study, rows: Sequence[Result], folders: ClassFolders, trainer: Trainer, seeds: Sequence[int]) -> None:

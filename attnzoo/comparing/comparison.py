@@ -1,6 +1,7 @@
 """The result of a comparison: its rows, verdicts and table."""
 
 import dataclasses
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -39,10 +40,7 @@ class Metric:
     heading: str = "Score"
     higher_is_better: bool = True
     decimals: int | None = None
-    """None for four figures."""
-
-    def show(self, value: float, sign: str = "") -> str:
-        return format(value, f"{sign}.4g" if self.decimals is None else f"{sign}.{self.decimals}f")
+    """None to suit the scores."""
 
 
 @dataclass
@@ -207,12 +205,20 @@ class Comparison(Report):
             found["file"] = row.file and str(row.file)
         return found | {"error": row.error}
 
+    def _decimals(self) -> int:
+        """Enough for four figures of the smallest score, and for two of the largest difference."""
+        score = min((abs(row.score) for row in self.rows if row.score), default=1.0)
+        difference = max((abs(row.difference) for row in self.rows if row.difference), default=score)
+        return min(max(0, 3 - math.floor(math.log10(score)), 1 - math.floor(math.log10(difference))), 12)
+
     def _table(self) -> Table:
         columns = [Column("name", "Block")]
         if metric := self.metric:
-            columns += [Column(metric.key, metric.heading, metric.show), Column(f"{metric.key}_sd", "SD", metric.show)]
+            decimals = self._decimals() if metric.decimals is None else metric.decimals
+            plain = {metric.key: metric.heading, f"{metric.key}_sd": "SD"}
             signed = {"difference": "Difference", "low": "95% from", "high": "to"}
-            columns += [Column(key, heading, lambda value: metric.show(value, "+")) for key, heading in signed.items()]
+            columns += [Column(key, heading, f"{{:.{decimals}f}}".format) for key, heading in plain.items()]
+            columns += [Column(key, heading, f"{{:+.{decimals}f}}".format) for key, heading in signed.items()]
             columns += [Column("verdict", "Verdict"), Column("lr", "LR", "{:g}".format)]
         return Table([*columns, *_COST_COLUMNS, Column("error", "Error")], list(map(self._plain, self.rows)))
 

@@ -69,7 +69,7 @@ class Study:
         return rows
 
     def run(
-        self, trials: Sequence[Trial], work: Work, label: str = "Trial", is_kept: Callable[[Trial], bool] | None = None
+        self, trials: Sequence[Trial], work: Work, label: str = "Trials", is_kept: Callable[[Trial], bool] | None = None
     ) -> None:
         """Give each trial its outcome. A stored one is not run again, unless it failed or is not `is_kept`."""
         # In the order of their seeds, so that each seed's host is built once.
@@ -78,15 +78,15 @@ class Study:
         stored = self._shared(lambda: self._stored(trials, keys, is_kept))
         waiting = [index for index in range(len(trials)) if index not in stored]
         if stored:
-            self.note(f"{label}s: {len(stored)} of {len(trials)} are already stored.")
+            self.note(f"{label}: {len(stored)} of {len(trials)} are already stored.")
         # Each round starts with the next process, so that none gets every trial of a slow candidate.
         count, rank = self.processes.count, self.processes.rank
         mine = [index for turn, index in enumerate(waiting) if (turn + turn // count) % count == rank]
 
         def run_mine() -> dict[int, dict[str, Any]]:
             with self.processes.apart(), progress_bar(self._progress and self.processes.is_main) as bar:
-                for index in bar.track(mine, description=f"{label}s"):
-                    self._run(trials[index], keys[index], work, f"{label} {index + 1} of {len(trials)}")
+                for index in bar.track(mine, description=label):
+                    self._run(trials[index], keys[index], work, f"{label}, {index + 1} of {len(trials)}")
             return {index: trials[index].outcome() for index in mine}
 
         for index, outcome in (stored | self._shared(run_mine)).items():

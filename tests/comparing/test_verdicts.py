@@ -62,6 +62,7 @@ def test_a_winner_has_to_beat_every_baseline():
     assert judged([weak], [block]).winner.name == "se0"
     comparison = judged([weak, strong], [block])
     assert comparison["se0"].verdict == "worse" and comparison["se0"].difference == pytest.approx(-1.9)
+    assert comparison.table().splitlines()[-1].split()[:4] == ["se0", "70.50", "0.10", "-1.90"]
     assert comparison.summary().startswith("Nothing beats the strongest baseline (None1)")
     assert judged([weak, strong], [block], higher_is_better=False).baseline.name == "None0"
 

@@ -138,7 +138,7 @@ def test_goes_on_past_running_out_of_memory():
     [
         (["se", "cbm"], {}, "Did you mean 'cbam'"),
         ("se", {"dtypes": "fp8"}, "Unknown dtype"),
-        ("se", {"shapes": [(1, 4, 4, 4), (1, 4, 4)]}, "4 dimensions, got 3"),
+        ("se", {"shapes": [(1, 4, 4, 4), (2, 8)]}, "at least 3 dimensions, got 2"),
         ("se", {"device": "tpu"}, "not available here"),
         ("se", {"cuda_graphs": True, "device": "cpu"}, "needs a CUDA device"),
         ("se", {"dtypes": "tf32", "device": "cpu"}, "needs a CUDA device"),

@@ -66,7 +66,7 @@ def stage_factors(scale: int) -> list[int]:
     return [3] if scale == 3 else [2] * (scale.bit_length() - 1)
 
 
-def to_subpixels(channels: int, scale: int) -> nn.Conv2d:
+def to_subpixels(channels: int, scale: int) -> nn.Module:
     """The last layer of a network that corrects an interpolated image. It starts close to zero."""
     layer = conv(channels, 3 * scale * scale, 3)
     with torch.no_grad():
