@@ -34,33 +34,15 @@ def inject(
     example_input: Any = None,
     **options: Any,
 ) -> ModelT:
-    """Add a block to every residual branch of `model`, in place, and return the model.
-
-    The model's output and its state-dict keys stay as they were. On any error it is untouched.
-    Build the optimiser after this call.
-
-    Args:
-        block: A registered name, `timm:NAME`, a class, or a factory `channels -> module`.
-        targets: Name patterns, classes or a predicate `(name, module) -> bool`. A match narrows the
-            injection to the residual blocks in it; a match with none gets a block on its output.
-        exclude: Likewise, modules to leave alone.
-        where: "branch" is before the addition, "output" after the whole residual block.
-        identity: Start each block as an exact no-op, which keeps pretrained behaviour.
-        example_input: A shape, a tensor, a tuple of arguments or a dict of keywords, for models
-            whose input cannot be guessed.
-        **options: The block's own, such as `R=1.2`.
-
-    >>> import torchvision
-    >>> model = inject(torchvision.models.resnet18(), "se", targets="layer4")
-    >>> [key for key in model.state_dict() if key.endswith("fc1.weight")]
-    ['layer4.0.bn2.attnzoo.block.mlp.fc1.weight', 'layer4.1.bn2.attnzoo.block.mlp.fc1.weight']
-    """
+    """`attnzoo.inject`, which documents the arguments, once any budget has become an R."""
     host = unwrap(model)
     refuse_distributed(model, "inject")
     refuse_offloaded(host, "inject")
     if fixed := {"device", "dtype", "channels"} & options.keys():
         raise TypeError(f"inject takes {fixed.pop()} from each site. Leave that option out.")
-    registry.check_block_options(block, options, also=("targets", "exclude", "where", "identity", "example_input"))
+    registry.check_block_options(
+        block, options, also=("targets", "exclude", "where", "identity", "example_input", "budget")
+    )
     sites = find_sites(host, block, targets=targets, exclude=exclude, where=where, example_input=example_input)
     chosen = {site.place.path: (site.place, site.is_new) for site in sites if site.reason is None and site.place}
     unfit = [site for site in sites if site.reason is not None and not site.reason.is_by_choice]
@@ -80,7 +62,7 @@ def inject(
     built = build(host, [(place, block, recipe) for place, _ in chosen.values()])
     if unfit:  # before installing, since a warning may be set to raise
         message = f"{registry.label(block)!r} goes to {len(built)} sites and skips {len(unfit)}. {_reasons(unfit)}"
-        warnings.warn(f"{message} attnzoo.find_sites lists them all.", SkippedSitesWarning, stacklevel=2)
+        warnings.warn(f"{message} attnzoo.find_sites lists them all.", SkippedSitesWarning, stacklevel=3)
     install(host, built)
     if len({is_new for _, is_new in chosen.values()}) > 1:
         for attachment, (_, is_new) in zip(built, chosen.values(), strict=True):
