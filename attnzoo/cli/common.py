@@ -49,7 +49,9 @@ ModelOptions = Annotated[
     list[str] | None,
     typer.Option("--model-option", "-m", metavar="KEY=VALUE", help="An option of the model, such as scale=2."),
 ]
-Inject = Annotated[str | None, typer.Option("--inject", metavar="BLOCK", help="Inject this block first.")]
+Inject = Annotated[
+    str | None, typer.Option("--inject", metavar="BLOCK", help="Inject this block first. se+ca stacks two.")
+]
 Ratio = Annotated[
     float | None,
     typer.Option("-R", parser=parse_ratio, metavar="R", help="The block's elastic ratio, such as 1.2 or 1/16."),
@@ -68,7 +70,13 @@ BlockOptions = Annotated[
 ]
 Targets = Annotated[list[str] | None, typer.Option("--target", metavar="PATTERN", help="Inject only here.")]
 Exclude = Annotated[list[str] | None, typer.Option("--exclude", metavar="PATTERN", help="Do not inject here.")]
-Where = Annotated[str, typer.Option(metavar="branch|output", help="Before the addition, or after the residual block.")]
+Where = Annotated[
+    str,
+    typer.Option(
+        metavar="branch|output|after|skip",
+        help="Before the addition, after the residual block, on each target's output, or on a skip connection.",
+    ),
+]
 Shapes = Annotated[
     list[str] | None,
     typer.Option("--input", metavar="N,C,H,W", help="The shape of each argument of the model. Default: guessed."),

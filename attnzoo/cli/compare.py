@@ -60,7 +60,7 @@ def compare(
     Example: attnzoo compare resnet18.a1_in1k --pretrained --data pets --blocks se,cbam,rema --save blocks.png
     """
     from attnzoo import plotting, sr
-    from attnzoo.cli.models import open_model
+    from attnzoo.cli.models import block_spec, open_model
     from attnzoo.comparing.api import as_seeds
     from attnzoo.comparing.candidates import as_candidates, grid
     from attnzoo.comparing.costs import Metering
@@ -77,15 +77,14 @@ def compare(
         raise ValueError("--val, --steps, --batch-size, --size, --set and --out describe training. Add --data.")
     if ratios and budget:
         raise ValueError("A budget chooses R. Give one of them.")
-    is_ours = model in sr.list_models()
-    if is_ours and (targets or exclude or where != "branch" or "+" in blocks):
+    is_ours, specs = model in sr.list_models(), [block_spec(name) for name in split_commas(blocks)]
+    if is_ours and (targets or exclude or where != "branch" or any(isinstance(spec, list) for spec in specs)):
         raise ValueError(f"{model} has its own places for one block. Leave --target, --exclude, --where and + out.")
     if is_ours and pretrained:
         raise ValueError(f"{model} has no trained weights. Give a checkpoint, or leave --pretrained out.")
     example = parse_shape(shape) if shape else None
-    chains: list[Any] = [name.split("+") if "+" in name else name for name in split_commas(blocks)]
     candidates = as_candidates(
-        grid(chains, [parse_ratio(text) for text in split_commas(ratios or "")], split_commas(where)),
+        grid(specs, [parse_ratio(text) for text in split_commas(ratios or "")], split_commas(where)),
         **parse_options(options, budget=budget, targets=targets or None, exclude=exclude or None),
         **({"example_input": example} if example else {}),
     )

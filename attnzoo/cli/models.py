@@ -18,6 +18,7 @@ from attnzoo.injection.persistence import lacks_host
 from attnzoo.integrations import spandrel
 from attnzoo.messages import suggest
 from attnzoo.profiling.budget import fit_budget
+from attnzoo.registry import BlockSpec
 from attnzoo.sr import checkpoints
 from attnzoo.sr.upscalers import as_upscaler
 from attnzoo.tracing.shadow import weightless_copy
@@ -71,6 +72,11 @@ def is_block(name: str) -> bool:
     return name.startswith("timm:") or name in attnzoo.list_blocks()
 
 
+def block_spec(text: str) -> BlockSpec:
+    """A block's name, or the list that "se+ca" stands for."""
+    return text if "+" not in text or text in attnzoo.list_blocks() else [name.strip() for name in text.split("+")]
+
+
 def site_choice(targets: list[str] | None, exclude: list[str] | None, where: str, shapes: list[str] | None) -> Any:
     """The arguments of `inject` and `find_sites` that say where blocks go."""
     example = parse_shapes(shapes) or None
@@ -88,10 +94,10 @@ def maybe_inject(
         return options
     if "budget" in options:
         options = dict(options)
-        options |= fit_budget(model, str(block), options.pop("budget"), **choice, **options)
+        options |= fit_budget(model, block_spec(str(block)), options.pop("budget"), **choice, **options)
         if "R" in options:
             note(f"The budget allows R={options['R']:g}.")
-    attnzoo.inject(model, str(block), **choice, **options)
+    attnzoo.inject(model, block_spec(str(block)), **choice, **options)
     return options
 
 

@@ -57,7 +57,7 @@ def train(
     import torch
 
     from attnzoo import sr
-    from attnzoo.cli.models import injection, is_factory, open_model, site_choice
+    from attnzoo.cli.models import block_spec, injection, is_factory, open_model, site_choice
 
     # R belongs to the injected block if there is one, and otherwise to the network's own.
     block_options = parse_options(options, R=R if block else None, budget=budget)
@@ -73,7 +73,7 @@ def train(
         data,
         out,
         model_options=parse_options(model_options, **own),
-        inject=block,
+        inject=block and block_spec(block),
         inject_options=injection(block, site_choice(targets, exclude, where, None), block_options),
         recipe=recipe,
         resume=resume,

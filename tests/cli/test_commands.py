@@ -92,6 +92,14 @@ def test_compare_tries_places_and_a_budget(run):
     assert "smallest possible cost" in rows[1]["error"] and rows[3]["median_ms"] is None
 
 
+def test_a_plus_stacks_blocks(run):
+    where = "--where after --target body --input 1,3,8,8 --json"
+    rows = run(f"compare {TINY} --blocks se+eca -R 1/2 --seconds 0 {where}")["results"]
+    assert (rows[1]["name"], rows[1]["added_params"]) == ("se+eca R=0.5 where=after", 76 + 3)
+    result = run(f"profile {TINY} --inject se+eca -R 1/2 {where}")
+    assert result["params"] - result["baseline"]["params"] == 76 + 3
+
+
 def test_compare_says_what_it_did_not_count(run, monkeypatch):
     monkeypatch.setattr(attnzoo.SE, "forward", lambda self, x: x.sort().values)
     rows = run(f"compare {TINY} --blocks se --input 1,3,8,8 --seconds 0.005 --json")["results"]
@@ -148,7 +156,7 @@ def test_unreadable_image_fails_the_command(run, tmp_path):
         ("profile", 2, "Missing argument"),
         ("proflie", 2, "No such command"),
         ("bench se --save out.txt", 1, "must end in"),
-        ("compare vit_tiny_patch16_224 --blocks cbam --seconds 0.01", 1, "These blocks would work"),
+        (f"compare {TINY} --blocks cbam --target nowhere --seconds 0", 1, "matches no module"),
         (f"compare {TINY} --data .", 1, "whole number of times"),
         (f"compare {TINY} --blocks se -o scale=2", 1, "Unknown option 'scale'"),
         (f"compare {TINY} --budget 0.25", 2, "like macs=0.25"),
