@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import attnzoo
 from attnzoo import storage
 from attnzoo.comparing.candidates import PLAIN, Candidate
 from attnzoo.comparing.comparison import Comparison, Metric, Result
@@ -32,7 +33,7 @@ class Study:
 
     def facts(self, **own: Any) -> dict[str, Any]:
         """All that must be the same for two trials to belong together."""
-        facts = {**own, "the model": model_digest(self.hosts.plain())}
+        facts = {**own, "the model": model_digest(self.hosts.plain()), "attnzoo's version": attnzoo.__version__}
         for other in self.processes.meet(lambda: facts):
             if differing := [name for name in facts if other.get(name) != facts[name]]:
                 raise ValueError(f"The processes disagree about {differing[0]}. Give each of them the same.")

@@ -7,10 +7,12 @@ import sys
 import torch
 
 import attnzoo
+from attnzoo.processes import Processes
 from tests.helpers import tiny_resnet
 
 
 def score(model, seed):
+    assert Processes("cpu").count == 1  # or `sr.train` would look for the others here
     if (log := os.environ.get("TRIAL_LOG")) is not None:
         with open(log, "a+") as file:  # noqa: PTH123
             file.seek(0)
