@@ -25,7 +25,11 @@ def plot_maps(maps: Maps, image: np.ndarray, path: storage.StrPath) -> None:
 
 
 def _draw(axes: Any, name: str, gate: Tensor, image: np.ndarray) -> None:
-    if gate.ndim != 3 or gate.shape[1:] == (1, 1):
+    if gate.ndim != 3 and gate[0].numel() > 1:
+        axes.plot(gate.mean(0).flatten().numpy(), color=plotting.COLOURS[0])
+        axes.set(title=name, xlabel="Position", ylabel="Gate")
+        return
+    if gate[0].numel() == 1:
         values = gate.flatten().numpy()
         axes.bar(range(len(values)), values, width=0.8 if len(values) <= 64 else 1, color=plotting.COLOURS[0])
         axes.set(title=name, xlabel="Channel", ylabel="Gate", xlim=(-1, len(values)))

@@ -76,7 +76,7 @@ def _guess_shapes(model: nn.Module) -> Iterator[tuple[int, ...]]:
         yield from ((_GUESSED_TOKENS, width), (width,))
     rank = 2 if convolution is None else len(convolution.kernel_size)
     channels = [3, 1] if convolution is None else [convolution.in_channels, 3, 1, 4]
-    sizes = [*_configured_sizes(model, rank), *((size,) * rank for size in _GUESSED_SIZES[rank])]
+    sizes = [*configured_sizes(model, rank), *((size,) * rank for size in _GUESSED_SIZES[rank])]
     if rank == 3:
         sizes.append((16, 224, 224))  # a video clip
     for size, count in itertools.product(sizes, channels):
@@ -94,7 +94,8 @@ def _width(layer: Any) -> int:
     return layer.embed_dim if isinstance(layer, nn.MultiheadAttention) else layer.input_size
 
 
-def _configured_sizes(model: nn.Module, rank: int) -> Iterator[tuple[int, ...]]:
+def configured_sizes(model: nn.Module, rank: int) -> Iterator[tuple[int, ...]]:
+    """The input sizes that the model's attributes and configuration name."""
     config = getattr(model, "config", None)
     names = ("img_size", "image_size", "sample_size")
     found: list[Any] = [vars(module).get(name) for module in itertools.islice(model.modules(), 4) for name in names]

@@ -126,6 +126,19 @@ def test_train_eval_upscale_maps(run, photographs, tmp_path):
     assert "enlarges × 3" in run(f"eval {best} --data {photographs} --scale 2", 1)
 
 
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [
+        ("resnet18 -m in_chans=1 --size 32,64", "1x1x8x16"),
+        ("resnet18 --input 1,3,64,32", "1x1x16x8"),
+        ("vit_tiny_patch16_224 -m depth=1 -m in_chans=1 -m img_size=(32,48)", "1x1x2x3"),
+    ],
+)
+def test_maps_of_grey_and_non_square_inputs(run, photographs, tmp_path, model, shape):
+    rows = run(f"maps {model} {photographs}/0000.png --inject cbam --blocks 1 --save {tmp_path}/m.png --json")
+    assert rows[1]["shape"] == shape
+
+
 def test_maps_of_a_saved_classifier(run, photographs, tmp_path):
     attnzoo.save(inject_random(torchvision.models.resnet18()), tmp_path / "m")
     rows = run(f"maps torchvision:resnet18 {photographs}/0000.png --load {tmp_path}/m --save {tmp_path}/m.png --json")
