@@ -10,6 +10,7 @@ from attnzoo.tables import Column, Table
 _COLUMNS = [
     Column("name", "Site"),
     Column("after", "Block goes after"),
+    Column("before", "Or before"),
     Column("channels", "Channels", str),
     Column("layout", "Layout"),
     Column("outer", "Outer", lambda outer: "yes" if outer else ""),
@@ -30,7 +31,7 @@ def sites(
     format: OutputFormat = "table",
     as_json: Json = False,
 ) -> None:
-    """Show a model's residual additions: where a block would go, or why it would not.
+    """Show a model's sites: where a block would go, or why it would not.
 
     Example: attnzoo sites maxvit_tiny_tf_224 --inject rema --target "stages.0"
     """
@@ -41,6 +42,7 @@ def sites(
     choice = site_choice(targets, exclude, where, shapes)
     found = attnzoo.find_sites(open_model(model, model_options, weightless=True), block, **choice)
     rows = [{**vars(site), "name": site.name or ("" if layout == "json" else "(model)")} for site in found]
-    print(Table(_COLUMNS, rows).render(layout))
+    columns = [column for column in _COLUMNS if column.key != "before" or where == "skip"]
+    print(Table(columns, rows).render(layout))
     if layout == "table":
         print(f"\n{len(found)} sites, {sum(site.skipped is not None for site in found)} skipped.")

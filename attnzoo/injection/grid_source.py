@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -106,7 +106,7 @@ class GridSource(nn.Module):
         values = output if isinstance(output, tuple | list) else (output,)
         maps = [value for value in values if isinstance(value, Tensor | torch.fx.Proxy)]
         if maps:
-            _note(self, maps[0])
+            _note(self, cast(Tensor, maps[0]))
 
     def _forget(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not _is_traced():
@@ -155,7 +155,7 @@ def grid_sizes(source: GridSource, grid: Grid, tokens: Tensor, site: str) -> _Sh
 
 
 @torch.fx.has_side_effect
-def _note(source: GridSource, x: Tensor | torch.fx.Proxy) -> None:
+def _note(source: GridSource, x: Tensor) -> None:
     source.memory.note(tuple(x.shape))
 
 
