@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,9 @@ def test_links(page):
     [
         ("paper_tables", r"ab_1  22\.89  22\.89"),
         ("ablations", "rema6-inception-x4"),
+        pytest.param(
+            "segment_3d", r"Dice after: 0\.9", marks=pytest.mark.skipif(not find_spec("monai"), reason="no MONAI")
+        ),
         pytest.param("finetune", r"After: ((?:9\d|100)%)\nReloaded: \1", marks=pytest.mark.download),
     ],
 )
