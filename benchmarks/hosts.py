@@ -1,17 +1,18 @@
 """Inject into many real networks, and run each one to see that nothing is silently wrong.
 
 python -m benchmarks.hosts labelled HOSTS.json    # networks whose residual additions were counted
+python -m benchmarks.hosts listed HOSTS.json      # networks with their inputs' shapes
 python -m benchmarks.hosts timm                   # a small model of each timm family
 python -m benchmarks.hosts spandrel               # each spandrel architecture
 """
 
 import argparse
 import collections
+import copy
 import importlib
 import inspect
 import json
 import re
-import time
 import warnings
 from pathlib import Path
 
@@ -21,13 +22,24 @@ import attnzoo
 from attnzoo.injection.probe import Probe
 from attnzoo.injection.residuals import find_residuals
 from attnzoo.tracing.inputs import guess_inputs
-from tests.helpers import check_host
+from tests.helpers import check_host, tensors_of
+
+
+def build_listed(host):
+    """Runs the file's code."""
+    return eval(host["build"], {name.split(".")[0]: __import__(name) for name in host["imports"]})
+
+
+def listed_input(shape):
+    """A shape, "long:1,5" for token ids, a list of shapes, or None."""
+    if isinstance(shape, str):
+        return torch.ones([int(size) for size in shape.removeprefix("long:").split(",")], dtype=torch.long)
+    return shape and ([listed_input(each) for each in shape] if isinstance(shape[0], list) else torch.rand(shape))
 
 
 def check_labelled(host):
-    """Run the host's checks; count its (channels-first, other, outer) additions. Runs the file's code."""
-    packages = {name.split(".")[0]: __import__(name) for name in host["imports"]}
-    model = eval(host["build"], packages)
+    """Run the host's checks; count its (channels-first, other, outer) additions."""
+    model = build_listed(host)
     sites = attnzoo.find_sites(model)
     assert not [site for site in sites if site.skipped]
     # Labels give the layout at the addition; `Site.layout` is that of the tensor that the block gets.
@@ -52,7 +64,7 @@ def timm_families():
     for family in timm.list_modules():
         if names := timm.list_models(module=family, exclude_filters="test_*"):
             name = next((name for word in small.split() for name in names if word in name), names[0])
-            yield name, lambda name=name: timm.create_model(name)
+            yield name, lambda name=name: timm.create_model(name), None
 
 
 def spandrel_architectures():
@@ -74,7 +86,7 @@ def spandrel_architectures():
                 parameters = inspect.signature(network).parameters.values()
                 options = {p.name: needed[p.name] for p in parameters if p.default is p.empty and p.name in needed}
                 options |= special.get(name, {})
-                yield name, lambda network=network, options=options: network(**options)
+                yield name, lambda network=network, options=options: network(**options), None
 
 
 def real_input(model):
@@ -94,41 +106,54 @@ def real_input(model):
 
 def sweep(hosts):
     outcomes = collections.Counter()
-    for name, build in hosts:
-        began = time.perf_counter()
+    print("| Network | `se` | `cbam`, `rema` | Layouts | Skipped | Outcome |\n| --- | ---: | ---: | --- | ---: | --- |")
+    for name, build, args in hosts:
         try:
-            model = build()
+            outcome, cells = try_host(build().eval(), args)
         except Exception as error:
-            outcome, detail = "not built", repr(error)
-        else:
-            outcome, detail = try_host(model)
+            outcome, cells = "FAILED", [repr(error)[:200], "", "", ""]
         outcomes[outcome] += 1
-        print(f"{name:36} {outcome:12} {time.perf_counter() - began:4.0f} s  {detail[:200]}", flush=True)
+        print(f"| `{name}` | {' | '.join(map(str, cells))} | {outcome} |", flush=True)
     print(dict(outcomes))
 
 
-def try_host(model):
-    try:
-        sites = attnzoo.find_sites(model, "se")
-        if not sites:
-            return "no residuals", ""
-        spatial = sum(site.skipped is None for site in attnzoo.find_sites(model, "cbam"))
-        if all(site.skipped for site in sites):
-            return "clear error", sites[0].skipped
-    except ValueError as error:
-        return "clear error", str(error)
-    try:
-        blocks = check_host(model, real_input(model), "se", once=False)
-    except Exception as error:
-        return "WRONG", repr(error)
-    layouts = " ".join(sorted({site.layout for site in sites if not site.skipped}))
-    skipped = collections.Counter(site.skipped for site in sites if site.skipped and not site.outer)
-    return "ok", f"se={blocks} cbam={spatial} {layouts} {dict(skipped) or ''}"
+def try_host(model, args):
+    example = args  # None has the input guessed
+    pooling, spatial = (attnzoo.find_sites(model, block, example_input=example) for block in ("se", "cbam"))
+    if not pooling:
+        return "no residuals", [0, 0, "", ""]
+    args = args or real_input(model)
+    taking = [site for site in spatial if site.reason is None]
+    layouts = ", ".join(sorted({site.layout for site in taking}))
+    skipped = sum(site.reason is not None and not site.reason.is_by_choice for site in spatial)
+    cells = [sum(site.reason is None for site in pooling), len(taking), layouts, skipped or ""]
+    check_host(model, args, "cbam" if taking else "se", once=False, example_input=example)
+    if not taking:
+        return "no grid", cells
+    return "exact" if starts_exactly(model, args, example) else "within rounding", cells
+
+
+@torch.no_grad()
+def starts_exactly(model, args, example):
+    """Whether CBAM and REMA leave every bit of the output."""
+
+    def run():
+        torch.manual_seed(0)  # some hosts add noise
+        return tensors_of(model(*copy.deepcopy(args)))
+
+    before, exact = run(), True
+    for block in ("cbam", "rema"):
+        attnzoo.inject(model, block, R=1 / 16, example_input=example)  # REMA at full width would not fit some
+        for got, want in zip(run(), before, strict=True):
+            torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5 * want.abs().max().item())
+            exact &= torch.equal(got, want)
+        attnzoo.eject(model)
+    return exact
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("source", choices=["labelled", "timm", "spandrel"])
+    parser.add_argument("source", choices=["labelled", "listed", "timm", "spandrel"])
     parser.add_argument("file", nargs="?", type=Path)
     parser.add_argument("--only", default="", help="a regular expression for host names")
     arguments = parser.parse_args()
@@ -141,5 +166,11 @@ if __name__ == "__main__":
                 found = check_labelled(host)
                 print(f"{host['name']:28} {found} {'ok' if found == label else f'but labelled {label}'}", flush=True)
     else:
-        hosts = timm_families() if arguments.source == "timm" else spandrel_architectures()
-        sweep((name, build) for name, build in hosts if re.search(arguments.only, name))
+        if arguments.source == "listed":
+            hosts = (
+                (host["name"], lambda host=host: build_listed(host), tuple(map(listed_input, host["input_shapes"])))
+                for host in json.loads(arguments.file.read_text())["hosts"]
+            )
+        else:
+            hosts = timm_families() if arguments.source == "timm" else spandrel_architectures()
+        sweep(host for host in hosts if re.search(arguments.only, host[0]))

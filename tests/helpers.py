@@ -87,7 +87,7 @@ def tensors_of(output):
     return [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()]
 
 
-def check_host(model, args, block, once=True):
+def check_host(model, args, block, once=True, **options):
     """Inject, run, train and eject for real. Returns the number of blocks.
 
     `once=False` allows for hosts that call one residual block several times, or ignore its result.
@@ -111,7 +111,7 @@ def check_host(model, args, block, once=True):
         before = run()
     keys, classes = list(model.state_dict()), [type(module) for module in model.modules()]
 
-    attnzoo.inject(model, block)
+    attnzoo.inject(model, block, **options)
     blocks = attnzoo.injected(model)
     assert [key for key in model.state_dict() if "attnzoo" not in key] == keys
     with torch.no_grad():
