@@ -12,7 +12,7 @@ from attnzoo.blocks import BUILT_IN, Ghost
 from attnzoo.blocks.foreign import Blended
 from attnzoo.blocks.stack import Stack
 from attnzoo.devices import free_bytes
-from attnzoo.injection import ears
+from attnzoo.injection import backbone, ears
 from attnzoo.injection.adapters import base_parameters, is_wrapper
 from attnzoo.injection.arguments import copy_output
 from attnzoo.injection.attachment import CHILD, Attachment, attachments, hang, unhang
@@ -69,6 +69,11 @@ def build(model: nn.Module, requests: Sequence[Request]) -> list[Attachment]:
 
 def install(model: nn.Module, built: Sequence[Attachment]) -> None:
     """Put each attachment in its place."""
+    backbone.sample(model)
+    _hook_up(model, built)
+
+
+def _hook_up(model: nn.Module, built: Sequence[Attachment]) -> None:
     guarded = {}
     for attachment in built:
         path, levels = attachment.place.path, attachment.place.levels
@@ -96,7 +101,7 @@ def uninstall(model: nn.Module, leaving: Collection[Attachment]) -> None:
         unguard(module)
         if FROZEN in module.__dict__:
             guard(module)
-    install(model, staying)
+    _hook_up(model, staying)
 
 
 def _create(block: BlockSpec, place: Place, options: dict[str, Any], **factory: Any) -> nn.Module:

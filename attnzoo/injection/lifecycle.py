@@ -35,6 +35,7 @@ def eject(model: ModelT, *, targets: Selector | None = None) -> ModelT:
         unfreeze_host(host)
         for module in host.modules():
             module.__dict__.pop(backbone.BASELINE, None)
+            module.__dict__.pop(backbone.SAMPLES, None)
             compat.remove_hooks(module, lambda hook: hook is drop_new_sites)
     uninstall(host, leaving)
     return model
