@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import timm
 import torchvision
 from PIL import Image
 
@@ -134,7 +135,11 @@ def test_train_eval_upscale_maps(run, photographs, tmp_path):
         ("vit_tiny_patch16_224 -m depth=1 -m in_chans=1 -m img_size=(32,48)", "1x1x2x3"),
     ],
 )
-def test_maps_of_grey_and_non_square_inputs(run, photographs, tmp_path, model, shape):
+def test_maps_of_grey_and_non_square_inputs(run, photographs, tmp_path, monkeypatch, model, shape):
+    create = timm.create_model
+    monkeypatch.setattr(
+        timm, "create_model", lambda name, pretrained, **options: create(name, **options)
+    )  # no download
     rows = run(f"maps {model} {photographs}/0000.png --inject cbam --blocks 1 --save {tmp_path}/m.png --json")
     assert rows[1]["shape"] == shape
 
