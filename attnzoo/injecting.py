@@ -28,11 +28,13 @@ def inject(
     Build the optimiser after this call.
 
     Args:
-        block: A registered name, `timm:NAME`, a class, or a factory `channels -> module`.
+        block: A registered name, `timm:NAME`, a class, or a factory `channels -> module`. A list stacks
+            blocks in its order, and a pair `(block, options)` in it gives one options of its own.
         targets: Name patterns, classes or a predicate `(name, module) -> bool`. A match narrows the
             injection to the residual blocks in it; a match with none gets a block on its output.
         exclude: Likewise, modules to leave alone.
-        where: "branch" is before the addition, "output" after the whole residual block.
+        where: "branch" is before each residual addition, and "output" after the whole residual block.
+            "after" is on the output of each target, and "skip" on what a U-Net's encoder hands to its decoder.
         identity: Start each block as an exact no-op, which keeps pretrained behaviour.
         example_input: A shape, a tensor, a tuple of arguments or a dict of keywords, for models
             whose input cannot be guessed.

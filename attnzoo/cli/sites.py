@@ -36,11 +36,11 @@ def sites(
     Example: attnzoo sites maxvit_tiny_tf_224 --inject rema --target "stages.0"
     """
     import attnzoo
-    from attnzoo.cli.models import open_model, site_choice
+    from attnzoo.cli.models import block_spec, open_model, site_choice
 
     layout = output_format(format, as_json)
     choice = site_choice(targets, exclude, where, shapes)
-    found = attnzoo.find_sites(open_model(model, model_options, weightless=True), block, **choice)
+    found = attnzoo.find_sites(open_model(model, model_options, weightless=True), block and block_spec(block), **choice)
     rows = [{**vars(site), "name": site.name or ("" if layout == "json" else "(model)")} for site in found]
     columns = [column for column in _COLUMNS if column.key != "before" or where == "skip"]
     print(Table(columns, rows).render(layout))
