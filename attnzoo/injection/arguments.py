@@ -1,13 +1,14 @@
 """Run a block on a module's input, as on a skip connection."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from attnzoo import compat
 from attnzoo.injection.places import Argument, Place
+from attnzoo.injection.quantisation import requantised
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -31,6 +32,8 @@ def _refined(refine: Callable[[Tensor], Tensor], place: Place, argument: Argumen
         original = x.clone()
         _overwrite(x, refine(original), place.path)
         return original
+    if isinstance(x, Tensor) and x.is_quantized:
+        return requantised(cast(Tensor, _refined(refine, place, argument, x.dequantize())), like=x)
     if place.channels == argument.width:
         return refine(x)
     # `split` refuses a width that pruning has changed, after which the skip's channels are unknown.

@@ -42,6 +42,9 @@ class _Memory:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Memory, ()
 
+    def __deepcopy__(self, memo: dict[int, object]) -> "_Memory":
+        return self  # a copy of only the source or only a site, as peft makes, must still meet the other
+
     def note(self, shape: _Shape) -> None:
         thread = self.thread
         if _is_traced():

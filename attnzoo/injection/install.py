@@ -114,11 +114,14 @@ def _connect(model: nn.Module, attachment: Attachment) -> None:
     if place.grid is not None and place.grid.source is not None:
         path = _find(model, place, place.grid.source)
         attachment.source = source_of(model.get_submodule(path), place.grid.from_input)
+        guard(model.get_submodule(path.rpartition(".")[0]))  # which passes the hook on if the layer is replaced
         above = map(model.get_submodule, lineage(shared_parent(place.path, path)))
         called = (module for module in above if not isinstance(module, nn.ModuleList | nn.ModuleDict))
         attachment.source.start_afresh_in(next(called, model))
     if place.argument is not None and place.argument.maker is not None:
-        maker = model.get_submodule(_find(model, place, place.argument.maker))
+        path = _find(model, place, place.argument.maker)
+        maker = model.get_submodule(path)
+        guard(model.get_submodule(path.rpartition(".")[0]))
         if copy_output not in compat.forward_hooks(maker).values():
             maker.register_forward_hook(copy_output)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 from torch.ao import quantization
 
@@ -24,6 +25,11 @@ def in_float(run: Callable[[Tensor], Tensor], stub: nn.Module | None, x: Tensor)
     if isinstance(x, Tensor) and x.is_quantized:
         return stub(run(x.dequantize()))
     return _observed(stub, stub(run(x))) if _OBSERVER in stub._modules else run(x)
+
+
+def requantised(y: Tensor, like: Tensor) -> Tensor:
+    """`y`, quantised to its own range. For a layer's input, where torch keeps no observer."""
+    return torch.quantize_per_tensor_dynamic(y, like.dtype, reduce_range=True)
 
 
 def observe(carrier: nn.Module, attachment: nn.Module, output: Tensor) -> Tensor:

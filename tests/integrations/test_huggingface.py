@@ -50,11 +50,11 @@ def pretrained(build):
     return randomise(build()).eval()
 
 
-def with_lora(order, **options):
+def with_lora(order, block="gc", **options):
     config = peft.LoraConfig(r=2, init_lora_weights=False, **{"target_modules": "all-linear", **options})
     if order == "inject first":
-        return peft.get_peft_model(inject_random(pretrained(vit), "gc", example_input=X), config).eval()
-    return inject_random(peft.get_peft_model(pretrained(vit), config).eval(), "gc", example_input=X)
+        return peft.get_peft_model(inject_random(pretrained(vit), block, example_input=X), config).eval()
+    return inject_random(peft.get_peft_model(pretrained(vit), config).eval(), block, example_input=X)
 
 
 def train(model, folder, resume=None, compute_metrics=None, **options):
@@ -272,6 +272,18 @@ def test_blocks_train_beside_lora_and_survive_merging(order):
     torch.testing.assert_close(merged(X).logits, want)
     torch.testing.assert_close(attnzoo.load(vit(), merged.state_dict()).eval()(X).logits, want)
     assert b"peft" not in pickle.dumps(merged).replace(b"_hf_peft", b"")
+
+
+@either_order
+@pytest.mark.parametrize(
+    "options", [{"target_modules": ["projection"]}, {"modules_to_save": ["patch_embeddings", "mlp"]}]
+)
+def test_blocks_on_a_grid_of_tokens_keep_its_size(order, options, tmp_path):
+    model = with_lora(order, "cbam", **{"target_modules": ["q_proj"], **options})
+    want = model(X).logits
+    model.save_pretrained(tmp_path)
+    for adapted in (model, peft.PeftModel.from_pretrained(pretrained(vit), tmp_path)):
+        torch.testing.assert_close(adapted.merge_and_unload()(X).logits, want)
 
 
 def test_blocks_train_beside_prompts(tmp_path):
