@@ -5,56 +5,40 @@ block's output for that of the carrier. So the host is traced alone, and the blo
 """
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch_pruning import BasePruningFunc, DependencyGraph
 from torch_pruning.dependency import Dependency, Node
 
 from attnzoo.blocks import BUILT_IN, EMA, Block, Ghost
-from attnzoo.injection.attachment import attachments
+from attnzoo.blocks.stack import Stack
+from attnzoo.injection.attachment import Attachment, attachments
 from attnzoo.integrations.patching import Original, around
 
 _KINDS = set(BUILT_IN.values()) - {Ghost}
 
 
-class _BlockPruner(BasePruningFunc):
-    """Removes channels wherever a block's layers have the site's width."""
-
-    def __init__(self, graph: DependencyGraph) -> None:
-        super().__init__()
-        self._graph = graph
-
-    def prune_out_channels(self, block: Block, removed: Sequence[int]) -> Block:
-        channels = block.channels - len(set(removed))
-        if isinstance(block, EMA):
-            width, positions = _regrouped(block, set(removed))
-            self._prune_layers(block, block.width, positions)
-            block.groups, block.width = channels // width, width
-            block.norm.num_groups = width
-        else:
-            self._prune_layers(block, block.channels, removed)
-        block.follow_pruning(channels)
-        return block
-
-    prune_in_channels = prune_out_channels
-
-    def get_out_channels(self, block: Block) -> int:
-        return block.channels
-
-    get_in_channels = get_out_channels
-
-    def _prune_layers(self, block: Block, width: int, removed: Sequence[int]) -> None:
-        for layer in block.modules():
-            if type(layer) not in _KINDS and removed:
-                pruner = self._graph.get_pruner_of_module(layer)
-                if pruner.get_out_channels(layer) == width:
-                    pruner.prune_out_channels(layer, list(removed))
-                if pruner.get_in_channels(layer) == width:  # not if the first call did both, as in a norm
-                    pruner.prune_in_channels(layer, list(removed))
+def _prune_block(graph: DependencyGraph, block: Block, removed: list[int]) -> None:
+    """Remove channels wherever the block's layers have its own width."""
+    channels, width = block.channels - len(removed), block.channels
+    if isinstance(block, EMA):
+        width = block.width
+        block.width, removed = _regrouped(block, set(removed))
+        block.groups, block.norm.num_groups = channels // block.width, block.width
+    for layer in block.modules() if removed else ():
+        if type(layer) in _KINDS:
+            continue
+        pruner = graph.get_pruner_of_module(layer)
+        if pruner.get_out_channels(layer) == width:
+            pruner.prune_out_channels(layer, list(removed))
+        if pruner.get_in_channels(layer) == width:  # not if the first call did both, as in a norm
+            pruner.prune_in_channels(layer, list(removed))
+    block.follow_pruning(channels)
 
 
 def _regrouped(block: EMA, removed: set[int]) -> tuple[int, list[int]]:
@@ -66,28 +50,67 @@ def _regrouped(block: EMA, removed: set[int]) -> tuple[int, list[int]]:
     return width, sorted(range(block.width), key=losses.__getitem__)[width:]
 
 
+class _Site(nn.Module):
+    """One node of the graph: the blocks that take a tensor, or some of its channels."""
+
+    def __init__(self, blocks: list[Block], attachment: Attachment | None = None) -> None:
+        super().__init__()
+        self.blocks = blocks
+        self.attachment = attachment
+
+    @property
+    def width(self) -> int:
+        argument = self.attachment and self.attachment.place.argument
+        return argument.width if argument else self.blocks[0].channels
+
+
+class _SitePruner(BasePruningFunc):
+    def __init__(self, graph: DependencyGraph) -> None:
+        super().__init__()
+        self._graph = graph
+
+    def prune_out_channels(self, site: _Site, removed: Sequence[int]) -> _Site:
+        argument = site.attachment and site.attachment.place.argument
+        start, channels, gone = argument.start if argument else 0, site.blocks[0].channels, set(removed)
+        inside = sorted(channel - start for channel in gone if start <= channel < start + channels)
+        for block in site.blocks:
+            _prune_block(self._graph, block, inside)
+        if attachment := site.attachment:
+            if argument:
+                start -= sum(channel < start for channel in gone)
+                argument = dataclasses.replace(argument, start=start, width=argument.width - len(gone))
+            attachment.place = dataclasses.replace(attachment.place, channels=channels - len(inside), argument=argument)
+            cast(Block, attachment.block).follow_pruning(attachment.place.channels)
+        return site
+
+    prune_in_channels = prune_out_channels
+
+    def get_out_channels(self, site: _Site) -> int:
+        return site.width
+
+    get_in_channels = get_out_channels
+
+
 @around(DependencyGraph, "build_dependency")
 def _build(original: Original, graph: DependencyGraph, model: nn.Module, *args: Any, **kwargs: Any) -> DependencyGraph:
-    blocks, pruner = list(_blocks(model)), _BlockPruner(graph)
-    for kind in {type(block) for block in blocks}:
+    pruner = _SitePruner(graph)
+    for kind in {_Site, *map(type, _blocks(model))}:  # or a block's own parameters would pass for the host's
         graph.register_customized_layer(kind, pruner)
-    graph.IGNORED_LAYERS_IN_TRACING[:0] = blocks
+    graph.IGNORED_LAYERS_IN_TRACING.extend(_blocks(model))
     with _passed_over(model) as inputs:
         original(graph, model, *args, **kwargs)
-    del graph.IGNORED_LAYERS_IN_TRACING[: len(blocks)]  # or their sites would keep their width
     nodes = {node.grad_fn: node for node in graph.module2node.values()}
-    names = {module: name for name, module in model.named_modules()}
-    for block, x in inputs:
-        if site := nodes.get(x.grad_fn):
-            node = graph.module2node.setdefault(block, Node(block, None, names[block]))
-            trigger = graph.get_pruner_of_module(site.module).prune_out_channels
-            site.dependencies.append(Dependency(trigger, pruner.prune_in_channels, site, node))
+    for site, grad_fn in inputs:
+        if source := nodes.get(grad_fn):
+            node = graph.module2node.setdefault(site, Node(site, None, "attnzoo"))
+            trigger = graph.get_pruner_of_module(source.module).prune_out_channels
+            source.dependencies.append(Dependency(trigger, pruner.prune_in_channels, source, node))
     return graph
 
 
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+def _blocks(module: nn.Module) -> Iterator[Block]:
     """The outermost built-in blocks."""
-    if type(module) in _KINDS:
+    if isinstance(module, Block) and type(module) in _KINDS:
         yield module
     else:
         for child in module.children():
@@ -95,24 +118,31 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 @contextlib.contextmanager
-def _passed_over(model: nn.Module) -> Iterator[list[tuple[nn.Module, Tensor]]]:
-    """Run the model without its built-in blocks. Gives each of them, with the tensor that it would have taken."""
-    inputs: list[tuple[nn.Module, Tensor]] = []
+def _passed_over(model: nn.Module) -> Iterator[list[tuple[_Site, object]]]:
+    """Run the model without its built-in blocks. Gives each site, with the autograd node of the tensor there."""
+    inputs: list[tuple[_Site, object]] = []
 
-    def note(blocks: list[nn.Module], x: Tensor) -> Tensor:
-        inputs.extend((block, x) for block in blocks)
+    def note(site: _Site, x: Tensor) -> Tensor:
+        inputs.append((site, x.grad_fn))
         return x
 
-    # An attachment is passed over whole, since it may permute the tensor for its block.
-    entries: list[tuple[nn.Module, str]] = [(block, "forward") for block in _blocks(model)]
-    entries += [(found, "_refine") for _, _, found in attachments(model) if _is_built_in(found)]
     with contextlib.ExitStack() as undo:
-        for module, method in entries:
-            vars(module)[method] = functools.partial(note, list(_blocks(module)))
+
+        def override(module: nn.Module, method: str, site: _Site) -> None:
+            vars(module)[method] = functools.partial(note, site)
             undo.callback(vars(module).pop, method, None)
+
+        for block in _blocks(model):
+            override(block, "forward", _Site([block]))
+        for _, _, found in attachments(model):
+            if _is_built_in(found.block):  # passed over whole, since it may permute the tensor
+                override(found, "_refine", _Site(list(_blocks(found)), found))
+                if argument := found.place.argument:  # or split it
+                    undo.callback(setattr, found, "place", found.place)
+                    whole = dataclasses.replace(argument, maker=None)
+                    found.place = dataclasses.replace(found.place, channels=argument.width, argument=whole)
         yield inputs
 
 
-def _is_built_in(attachment: nn.Module) -> bool:
-    layers = {layer for block in _blocks(attachment) for layer in block.modules()}
-    return bool(layers) and all(layer in layers or any(_blocks(layer)) for layer in attachment.modules())
+def _is_built_in(block: nn.Module) -> bool:
+    return all(map(_is_built_in, block)) if isinstance(block, Stack) else type(block) in _KINDS

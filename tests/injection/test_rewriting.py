@@ -127,6 +127,44 @@ def test_pruning_channels_that_carry_nothing_keeps_the_result(name):
     torch.testing.assert_close(model(x), want)
 
 
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.enter, self.leave = quantization.QuantStub(), quantization.DeQuantStub()
+        self.first, self.join = self.stage(3, 8), nn.quantized.FloatFunctional()
+        self.below = nn.Sequential(nn.MaxPool2d(2), self.stage(8, 16), self.stage(16, 16), nn.Upsample(scale_factor=2))
+        self.last, self.head = self.stage(24, 8), nn.Conv2d(8, 2, 1)
+
+    def stage(self, *widths):
+        return nn.Sequential(nn.Conv2d(*widths, 3, padding=1), nn.BatchNorm2d(widths[1]), nn.ReLU())
+
+    def forward(self, x):
+        skip = self.first(self.enter(x))
+        return self.leave(self.head(self.last(self.join.cat([self.below(skip), skip], 1))))
+
+
+@pytest.mark.parametrize("fused", [[], ["last.0", "last.1"], ["last.0", "last.1", "last.2"]])
+def test_eager_quantisation_of_a_block_on_a_skip(fused):
+    model = inject_random(UNet().eval(), "gc", where="skip")
+    twin = quantization.fuse_modules(model, fused) if fused else copy.deepcopy(model)
+    torch.testing.assert_close(twin(X), model(X))
+    twin.qconfig = quantization.get_default_qconfig()
+    twin = quantization.prepare(twin)
+    twin(X)
+    assert_keeps_attention(quantization.convert(twin)(X), model)
+
+
+def test_pruning_around_a_block_on_a_skip():
+    model, dead = inject_random(UNet().eval(), ["se", "cbam"], where="skip"), [1, 6]
+    with torch.no_grad():
+        model.last[0].weight[:, dead] = 0
+    want, pruning = model(X), pytest.importorskip("torch_pruning")
+    graph = pruning.DependencyGraph().build_dependency(model, (X,))
+    graph.get_pruning_group(model.below[2][0], pruning.prune_conv_out_channels, dead).prune()
+    torch.testing.assert_close(model(X), want)
+    assert prune(model, X) == {6} and model(X).shape == want.shape
+
+
 def test_fx_traces_a_host_that_takes_any_keywords():
     class Host(Residual):
         def forward(self, x, *, unused=1, **others):
