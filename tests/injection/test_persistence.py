@@ -5,9 +5,10 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 import attnzoo
-from tests.helpers import BLOCKS, inject_random, randomise, snapshot, tiny_resnet
+from tests.helpers import BLOCKS, Residual, inject_random, randomise, snapshot, tiny_resnet
 
 X = torch.linspace(-1, 1, 3 * 7 * 5).view(1, 3, 7, 5)
 
@@ -286,3 +287,20 @@ def test_attention_only_keeps_a_loaded_head_through_freezing_again(tuned):
     again = train_a_step(attnzoo.freeze_host(attnzoo.load(copy.deepcopy(host), path)))
     attnzoo.save(again, path, attention_only=True)
     torch.testing.assert_close(attnzoo.load(host, path)(X), again(X))
+
+
+def test_attention_only_keeps_what_the_optimiser_trained_in_a_host_that_was_never_frozen(tmp_path):
+    host = tiny_resnet()
+    model = inject_random(copy.deepcopy(host))
+    model.train()(X).square().mean().backward()
+    torch.optim.SGD(model.head.parameters(), 0.1).step()
+    attnzoo.save(model.eval(), tmp_path / "a", attention_only=True)
+    assert "stem.weight" not in safetensors.torch.load_file(tmp_path / "a")
+    assert torch.equal(attnzoo.load(host, tmp_path / "a")(X), model(X))
+
+
+def test_a_model_under_checkpoint_wrappers_loads_into_a_plain_host(tmp_path):
+    model = inject_random(tiny_resnet())
+    apply_activation_checkpointing(model, check_fn=lambda module: isinstance(module, Residual))
+    attnzoo.save(model, tmp_path / "a")
+    torch.testing.assert_close(attnzoo.load(tiny_resnet(), tmp_path / "a")(X), model(X))
