@@ -18,6 +18,7 @@ from torch_pruning.dependency import Dependency, Node
 from attnzoo.blocks import BUILT_IN, EMA, Block, Ghost
 from attnzoo.blocks.stack import Stack
 from attnzoo.injection.attachment import Attachment, attachments
+from attnzoo.injection.places import Argument
 from attnzoo.integrations.patching import Original, around
 
 _KINDS = set(BUILT_IN.values()) - {Ghost}
@@ -59,9 +60,8 @@ class _Site(nn.Module):
         self.attachment = attachment
 
     @property
-    def width(self) -> int:
-        argument = self.attachment and self.attachment.place.argument
-        return argument.width if argument else self.blocks[0].channels
+    def argument(self) -> Argument | None:
+        return None if self.attachment is None else self.attachment.place.argument
 
 
 class _SitePruner(BasePruningFunc):
@@ -70,7 +70,7 @@ class _SitePruner(BasePruningFunc):
         self._graph = graph
 
     def prune_out_channels(self, site: _Site, removed: Sequence[int]) -> _Site:
-        argument = site.attachment and site.attachment.place.argument
+        argument = site.argument
         start, channels, gone = argument.start if argument else 0, site.blocks[0].channels, set(removed)
         inside = sorted(channel - start for channel in gone if start <= channel < start + channels)
         for block in site.blocks:
@@ -86,7 +86,7 @@ class _SitePruner(BasePruningFunc):
     prune_in_channels = prune_out_channels
 
     def get_out_channels(self, site: _Site) -> int:
-        return site.width
+        return site.argument.width if site.argument else site.blocks[0].channels
 
     get_in_channels = get_out_channels
 
