@@ -50,9 +50,11 @@ class Skips:
         joins = [join for join in joins if join.owner is not None and not join.owner.in_block and len(join.shape) > 2]
         found = {join: self._across_scales(join) for join in joins}
         kinds = {join.owner.kind for join in joins if found[join] and join.owner}
+        handed = {skip.handed for skips in found.values() for skip in skips}
         self.found = [
             skip
             for join in sorted(joins, key=lambda join: join.index)
+            if join.operator != "cat" or join not in handed  # UNet++ gathers its skips before it joins them
             for skip in found[join] or self._at_the_bottom(join, kinds)
         ]
 
@@ -130,7 +132,9 @@ class Skips:
         is_given = handed.index < join.owner.start and all(node is not handed for _, node in join.owner.inputs[:1])
         if not (is_given or join.owner.kind in kinds or not kinds) or handed not in self._learned:
             return []
-        if (traced := trace_back(handed, deep)) is None or traced[0] is not handed or not traced[1][1].layers:
+        if (traced := trace_back(handed, deep)) is None or traced[0] is not handed:
+            return []
+        if not (middle := traced[1][1]).layers or middle.enlarges():
             return []
         return [Skip(join, handed, _channel_ranges(join)[join.parents.index(handed)])]
 

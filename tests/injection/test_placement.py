@@ -126,6 +126,7 @@ U_NETS = {
     "vnet": (lambda: monai("VNet", 2), [(1, 1, 32, 32)], [128, 64, 32, 16]),
     "smp": (lambda: smp("Unet"), [(1, 3, 64, 64)], [256, 128, 64, 64]),
     "smp_dense": (lambda: smp("Unet", "densenet121"), [(1, 3, 64, 64)], [1024, 512, 256, 64]),
+    "nested": (lambda: smp("UnetPlusPlus"), [(1, 3, 64, 64)], [256, 128, 64, 64, 256, 128, 128, 192, 192, 256]),
     "linknet": (lambda: smp("Linknet"), [(1, 3, 64, 64)], [256, 128, 64, 64]),
     "diffusers": (diffusers, [(1, 3, 16, 16), (1,)], [16, 8, 8, 8]),
 }
