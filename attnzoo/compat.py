@@ -152,6 +152,11 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+def assume(condition: bool) -> None:
+    """Tell the compiler a fact about a size that depends on values. The graph checks it."""
+    torch._check(condition)
+
+
 def set_while_compiling(owner: object, name: str, value: object) -> None:
     """`setattr`, which the caller will undo. Inside a checkpoint, Dynamo would refuse it."""
     from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as unchecked

@@ -69,6 +69,8 @@ def sequences(mask: Mask, batch: int, length: int, device: torch.device) -> Tens
         return _between_bounds(mask, length) if batch == 1 else None
     if (pairs := _as_pairs(mask, batch, length, device)) is None:
         return None
+    if pairs.stride(3) == 0:  # all keys alike, as transformers writes "no padding" when it is compiled or exported
+        return None
     visible = _visible(mask, pairs)
     if pairs.shape[2] == 1:
         return None if visible is None else visible.any(2).any(1)

@@ -6,6 +6,7 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
+from attnzoo import compat
 from attnzoo.blocks.stack import Stack
 from attnzoo.injection import masks
 from attnzoo.injection.conventions import real_positions
@@ -69,7 +70,10 @@ def _run_on_map(block: nn.Module, place: Place, x: Tensor, real: Tensor | None) 
 def _run_cropped(block: nn.Module, x: Tensor, real: Tensor) -> Tensor:
     """On one padded map, without the rows and columns that hold only padding."""
     lines = [real.movedim(axis, 0).flatten(1).any(1).nonzero()[:, 0] for axis in range(real.ndim)]
-    if not len(lines[0]):
+    if torch.compiler.is_compiling():
+        for line in lines:
+            compat.assume(line.shape[0] > 1)  # a graph cannot branch on it
+    elif not len(lines[0]):
         return x
     box: tuple[slice | Tensor, ...] = (slice(None), *torch.meshgrid(*lines, indexing="ij"))
     y = x.clone()

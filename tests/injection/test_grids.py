@@ -298,6 +298,15 @@ def test_a_padded_image_gives_what_it_gives_alone():
     y = model(x, padding)
     torch.testing.assert_close(y[:1, :, :4, :5], model(x[:1, :, :8, :10]))
     torch.testing.assert_close(y[1:], model(x[1:]))
+    torch.testing.assert_close(torch.export.export(model, (x, padding.flip(0))).module()(x, padding), y)
+
+
+def test_transformers_exports_with_the_mask_that_it_makes_for_tracing():
+    model, by_hand = build("dinov2", "cbam")
+    (x,) = images(WIDE)
+    program = torch.export.export(model, (x,))
+    torch.testing.assert_close(program.module()(x), by_hand(x))
+    assert "nonzero" not in program.graph_module.code
 
 
 @pytest.mark.parametrize("kind", ["VideoMAE", "Timesformer"])
