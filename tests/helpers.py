@@ -118,10 +118,16 @@ def check_host(model, args, block, once=True, **options):
         for got, want in zip(run(), before, strict=True):
             torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5 * want.abs().max().item())
 
-    runs, carrier_runs = collections.Counter(), collections.Counter()
+    runs, carrier_runs, used = collections.Counter(), collections.Counter(), set()
+
+    def watch_gradient(attention, args, output):
+        if output.requires_grad:
+            output.register_hook(lambda grad: used.add(attention) if grad is not None and grad.any() else None)
+
     for path, attention in blocks.items():
         randomise(attention)
         attention.register_forward_hook(lambda *_, path=path: runs.update([path]))
+        attention.register_forward_hook(watch_gradient)
         carrier = model.get_submodule(path.removesuffix("attnzoo.block").rstrip("."))
         carrier.register_forward_pre_hook(lambda *_, path=path: carrier_runs.update([path]))
     attnzoo.freeze_host(model)
@@ -136,8 +142,8 @@ def check_host(model, args, block, once=True, **options):
         model.eval().load_state_dict(state)
     for path, attention in blocks.items():
         grads = [parameter.grad for parameter in attention.parameters() if parameter.grad is not None]
-        # With no gradient at all, the host computes this branch and throws it away.
-        assert any(grad.abs().sum() > 0 for grad in grads) or not (once or grads), path
+        # Some hosts throw a branch away, or read only the class token of their last layer.
+        assert any(grad.abs().sum() > 0 for grad in grads) or not (once or attention in used), path
 
     attnzoo.eject(model)
     assert list(model.state_dict()) == keys
