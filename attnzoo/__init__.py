@@ -27,7 +27,7 @@ _EXPORTS = {
     "profiling.cost": "Profile",
     "profiling.benchmark": "benchmark",
     "profiling.timings": "Timings",
-    "maps": "attention_maps",
+    "maps.recording": "attention_maps",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 
@@ -52,7 +52,7 @@ if TYPE_CHECKING:
     from attnzoo.injection.reasons import Reason as Reason
     from attnzoo.injection.sites import Site as Site
     from attnzoo.injection.sites import find_sites as find_sites
-    from attnzoo.maps import attention_maps as attention_maps
+    from attnzoo.maps.recording import attention_maps as attention_maps
     from attnzoo.ops.selection import backend as backend
     from attnzoo.profiling.benchmark import benchmark as benchmark
     from attnzoo.profiling.cost import Profile as Profile

@@ -14,7 +14,7 @@ from attnzoo.blocks import BUILT_IN
 from attnzoo.blocks.base import RANKS, Device, flag, positive_int, rank
 from attnzoo.blocks.foreign import Blended
 from attnzoo.blocks.stack import Stack
-from attnzoo.messages import unknown
+from attnzoo.utils.messages import unknown
 
 Factory = Callable[..., nn.Module]
 Member = str | Factory | tuple[str | Factory, Mapping[str, Any]]

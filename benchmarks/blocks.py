@@ -15,9 +15,9 @@ from timm.models.ghostnet import GhostModule
 from torch import nn
 
 import attnzoo
-from attnzoo import plotting
 from attnzoo.blocks import BUILT_IN
-from attnzoo.tables import Column, Table
+from attnzoo.utils import plotting
+from attnzoo.utils.tables import Column, Table
 from tests import literal
 
 SHAPES = [(16, 64, 48, 48), (1, 64, 256, 256), (8, 256, 56, 56), (4, 40, 75, 101), (6, 144, 37, 29)]

@@ -16,8 +16,8 @@ from pathlib import Path
 import torch
 
 import attnzoo
-from attnzoo import storage
-from attnzoo.tables import Column, Table
+from attnzoo.utils import storage
+from attnzoo.utils.tables import Column, Table
 from benchmarks import blocks, models
 from benchmarks.sites import SITES
 

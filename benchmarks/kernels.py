@@ -12,7 +12,7 @@ from attnzoo.blocks.layers import conv
 from attnzoo.ops import gating
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.enlarged import convolve_enlarged
-from attnzoo.tables import Column, Table
+from attnzoo.utils.tables import Column, Table
 from benchmarks.settings import keep_pages
 
 MAP = (8, 64, 56, 56)

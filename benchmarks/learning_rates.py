@@ -15,7 +15,7 @@ from attnzoo.comparing.classifiers import data_config, with_classes
 from attnzoo.comparing.finetuning import Recipe, Trainer
 from attnzoo.comparing.hosts import Hosts
 from attnzoo.comparing.trials import Trial
-from attnzoo.processes import Processes
+from attnzoo.utils.processes import Processes
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder")

@@ -11,7 +11,7 @@ from torch import nn
 
 import attnzoo
 from attnzoo import sr
-from attnzoo.tables import Column, Table
+from attnzoo.utils.tables import Column, Table
 from benchmarks.blocks import Literal
 from benchmarks.settings import COLUMNS, SETTINGS, keep_pages
 from tests import literal

@@ -8,7 +8,7 @@ import argparse
 import importlib.util
 
 import attnzoo
-from attnzoo.tables import Column, Table
+from attnzoo.utils.tables import Column, Table
 from benchmarks.blocks import FORMATS, MODES, Literal
 from benchmarks.settings import keep_pages
 

@@ -4,7 +4,7 @@ import ctypes
 import platform
 from typing import NamedTuple
 
-from attnzoo.tables import Column
+from attnzoo.utils.tables import Column
 
 
 class Setting(NamedTuple):

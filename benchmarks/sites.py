@@ -7,7 +7,7 @@ python -m benchmarks.sites rema-1.2 cbam
 import argparse
 
 import attnzoo
-from attnzoo.tables import Column, Table
+from attnzoo.utils.tables import Column, Table
 from benchmarks import blocks
 from benchmarks.settings import COLUMNS, SETTINGS, keep_pages
 

@@ -19,7 +19,7 @@ from triton.runtime.interpreter import InterpretedFunction
 import attnzoo
 from attnzoo import compat
 from attnzoo.backends.triton import checks
-from attnzoo.tables import Column, Table
+from attnzoo.utils.tables import Column, Table
 
 SHAPE = (64, 64, 56, 56)
 FORMATS = (torch.channels_last, torch.contiguous_format)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import attnzoo
-from attnzoo.maps_plot import plot_maps
+from attnzoo.maps.plots import plot_maps
 from tests.helpers import BLOCKS, inject_random, randomise, snapshot, tiny_resnet
 
 

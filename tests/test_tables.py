@@ -1,7 +1,7 @@
 import csv
 import json
 
-from attnzoo.tables import Column, Table
+from attnzoo.utils.tables import Column, Table
 
 NAME = "=cmd|a_b[red]\x1b[2J & 50%"
 TABLE = Table([Column("name", "Name"), Column("value", "Value", str)], [{"name": NAME, "value": -1.5}])

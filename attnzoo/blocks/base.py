@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from attnzoo.blocks.choices import CHOICES, Choices, lone_record
 from attnzoo.blocks.records import differing_options
-from attnzoo.messages import unknown
 from attnzoo.ops.safety import Conv
+from attnzoo.utils.messages import unknown
 
 Device = torch.device | str | int | None
 

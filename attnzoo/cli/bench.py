@@ -41,8 +41,8 @@ def bench(
     Example: attnzoo bench se cbam timm:cbam --input 8,256,56,56 --save times.png
     """
     import attnzoo
-    from attnzoo import plotting
     from attnzoo.cli.models import is_block, maybe_inject, open_model, site_choice
+    from attnzoo.utils import plotting
 
     layout = common.output_format(format, as_json)
     for path in save or ():

@@ -12,8 +12,8 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from attnzoo.messages import unknown
-from attnzoo.tables import Format, printable
+from attnzoo.utils.messages import unknown
+from attnzoo.utils.tables import Format, printable
 
 
 def parse_budget(text: str) -> dict[str, float]:

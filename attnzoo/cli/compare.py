@@ -59,7 +59,7 @@ def compare(
 
     Example: attnzoo compare resnet18.a1_in1k --pretrained --data pets --blocks se,cbam,rema --save blocks.png
     """
-    from attnzoo import plotting, sr
+    from attnzoo import sr
     from attnzoo.cli.models import block_spec, open_model
     from attnzoo.comparing.api import as_seeds
     from attnzoo.comparing.candidates import as_candidates, grid
@@ -67,7 +67,8 @@ def compare(
     from attnzoo.comparing.hosts import Hosts
     from attnzoo.comparing.study import Study
     from attnzoo.comparing.upscalers import compare_upscalers, own_network
-    from attnzoo.processes import Processes
+    from attnzoo.utils import plotting
+    from attnzoo.utils.processes import Processes
 
     layout = common.output_format(format, as_json)
     for path in save or ():

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from attnzoo.cli import common
-from attnzoo.tables import Column, Table, to_json
+from attnzoo.utils.tables import Column, Table, to_json
 
 _SCORES = [Column("psnr", "PSNR", "{:.2f}".format), Column("ssim", "SSIM", "{:.4f}".format)]
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from attnzoo.cli.common import Json, OutputFormat, note, output_format
-from attnzoo.tables import Column, Table, count
+from attnzoo.utils.tables import Column, Table, count
 
 
 def list_blocks(

@@ -7,7 +7,7 @@ import typer
 
 from attnzoo.cli import common
 from attnzoo.cli.common import note
-from attnzoo.tables import Column, Table
+from attnzoo.utils.tables import Column, Table
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -48,10 +48,10 @@ def maps(
     import numpy as np
 
     import attnzoo
-    from attnzoo import plotting
     from attnzoo.cli.models import maybe_inject, open_model, site_choice
-    from attnzoo.maps_plot import plot_maps
+    from attnzoo.maps.plots import plot_maps
     from attnzoo.sr import images
+    from attnzoo.utils import plotting
 
     layout, save = common.output_format(format, as_json), save or Path(f"{image.stem}-maps.png")
     plotting.check_output(save)

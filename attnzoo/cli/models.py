@@ -13,15 +13,15 @@ from torch import nn
 import attnzoo
 from attnzoo import sr
 from attnzoo.cli.common import import_user_module, note, parse_options, parse_shapes
-from attnzoo.devices import as_device
 from attnzoo.injection.persistence import lacks_host
 from attnzoo.integrations import spandrel
-from attnzoo.messages import suggest
 from attnzoo.profiling.budget import fit_budget
 from attnzoo.registry import BlockSpec
 from attnzoo.sr import checkpoints
 from attnzoo.sr.upscalers import as_upscaler
 from attnzoo.tracing.shadow import weightless_copy
+from attnzoo.utils.devices import as_device
+from attnzoo.utils.messages import suggest
 
 
 def open_model(

@@ -6,7 +6,7 @@ import typer
 
 from attnzoo.cli import common
 from attnzoo.cli.common import note, parse_options, parse_shape, parse_shapes
-from attnzoo.tables import Column, Table, count, to_json
+from attnzoo.utils.tables import Column, Table, count, to_json
 
 if TYPE_CHECKING:
     from attnzoo.profiling.cost import Profile

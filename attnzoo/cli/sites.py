@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from attnzoo.cli.common import Exclude, Json, Model, ModelOptions, OutputFormat, Shapes, Targets, Where, output_format
-from attnzoo.tables import Column, Table
+from attnzoo.utils.tables import Column, Table
 
 _COLUMNS = [
     Column("name", "Site"),

@@ -8,7 +8,7 @@ import typer
 
 from attnzoo.cli import common
 from attnzoo.cli.common import parse_options
-from attnzoo.tables import printable, to_json
+from attnzoo.utils.tables import printable, to_json
 
 
 def train(

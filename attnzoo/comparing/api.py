@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import nn
 
-from attnzoo import storage
 from attnzoo.blocks.base import flag, positive_int, positive_number
 from attnzoo.comparing.candidates import PLAIN, Candidate, Entries, as_candidates
 from attnzoo.comparing.comparison import Comparison, Metric
@@ -15,7 +14,8 @@ from attnzoo.comparing.fingerprints import digest, function_digests
 from attnzoo.comparing.hosts import Hosts
 from attnzoo.comparing.study import Study
 from attnzoo.comparing.trials import Trial
-from attnzoo.processes import Processes
+from attnzoo.utils import storage
+from attnzoo.utils.processes import Processes
 
 Score = Callable[[Any, int], float]
 

@@ -7,12 +7,12 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-from attnzoo import storage
 from attnzoo.comparing.fingerprints import digest
-from attnzoo.messages import first_few
-from attnzoo.processes import Processes
 from attnzoo.sr import images
 from attnzoo.sr.splits import file_digest
+from attnzoo.utils import storage
+from attnzoo.utils.messages import first_few
+from attnzoo.utils.processes import Processes
 
 _HELD_OUT = 0.2
 _SPLITS = {"train": r"train(ing)?", "val": r"val(id(ation)?)?", "test": r"test(ing)?"}

@@ -12,7 +12,6 @@ import timm.data
 import torch
 from torch import nn
 
-from attnzoo import storage
 from attnzoo.comparing.candidates import Candidate
 from attnzoo.comparing.class_folders import ClassFolders, read_class_folders
 from attnzoo.comparing.comparison import Comparison, Metric, Result
@@ -32,10 +31,11 @@ from attnzoo.comparing.study import Study
 from attnzoo.comparing.trials import Trial
 from attnzoo.injection import persistence
 from attnzoo.injection.lifecycle import injected
-from attnzoo.processes import Processes
 from attnzoo.profiling.count import profile
 from attnzoo.sr.upscalers import evaluating, like_weights
-from attnzoo.tables import to_json
+from attnzoo.utils import storage
+from attnzoo.utils.processes import Processes
+from attnzoo.utils.tables import to_json
 
 _ACCURACY = Metric("accuracy", "Accuracy", decimals=1)
 _BASELINES = {"head": "head only", "norms": "head and norms", "everything": "everything"}

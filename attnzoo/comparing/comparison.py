@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from attnzoo import storage
 from attnzoo.comparing import intervals
 from attnzoo.comparing.candidates import Candidate
 from attnzoo.comparing.costs import Costs
 from attnzoo.comparing.intervals import Interval, Verdict
 from attnzoo.comparing.plots import plot_costs, plot_scores
 from attnzoo.comparing.trials import Trial
-from attnzoo.messages import first_few
 from attnzoo.profiling.report import Report, milliseconds
 from attnzoo.registry import label
-from attnzoo.tables import Column, Table, count, mebibytes, printable
+from attnzoo.utils import storage
+from attnzoo.utils.messages import first_few
+from attnzoo.utils.tables import Column, Table, count, mebibytes, printable
 
 _COST_COLUMNS = [
     Column("added_params", "Added params", count),

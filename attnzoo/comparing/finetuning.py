@@ -19,12 +19,12 @@ from torch import Tensor, nn
 from attnzoo.blocks.base import flag, positive_int, positive_number
 from attnzoo.comparing.class_folders import Example
 from attnzoo.compat import tree_leaves
-from attnzoo.devices import free_bytes
 from attnzoo.injection import backbone
 from attnzoo.injection.guard import hold_statistics
-from attnzoo.messages import unknown
 from attnzoo.sr import images
 from attnzoo.sr.upscalers import like_weights
+from attnzoo.utils.devices import free_bytes
+from attnzoo.utils.messages import unknown
 
 PARTS = ("head", "norms", "everything")
 """How much of a host can be trained. Each includes those before it."""

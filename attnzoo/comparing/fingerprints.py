@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import data
 
-from attnzoo import storage
+from attnzoo.utils import storage
 
 UNCHECKED = "unchecked"
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from attnzoo import plotting, storage
 from attnzoo.profiling.report import milliseconds
-from attnzoo.tables import count, mebibytes, printable
+from attnzoo.utils import plotting, storage
+from attnzoo.utils.tables import count, mebibytes, printable
 
 if TYPE_CHECKING:
     from attnzoo.comparing.comparison import Comparison

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from attnzoo import storage
 from attnzoo.comparing.fingerprints import UNCHECKED, digest
-from attnzoo.tables import to_json
+from attnzoo.utils import storage
+from attnzoo.utils.tables import to_json
 
 FORMAT_VERSION = 1
 

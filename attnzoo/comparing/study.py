@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import attnzoo
-from attnzoo import storage
 from attnzoo.comparing.candidates import PLAIN, Candidate
 from attnzoo.comparing.comparison import Comparison, Metric, Result
 from attnzoo.comparing.costs import Costs, Meter, Metering
@@ -15,10 +14,11 @@ from attnzoo.comparing.fingerprints import digest, model_digest
 from attnzoo.comparing.hosts import Hosts, seeded
 from attnzoo.comparing.store import Store
 from attnzoo.comparing.trials import Trial, Work, candidate_key, describe_error
-from attnzoo.processes import Processes
 from attnzoo.profiling import measure
-from attnzoo.progress import progress_bar, track
-from attnzoo.tables import printable
+from attnzoo.utils import storage
+from attnzoo.utils.processes import Processes
+from attnzoo.utils.progress import progress_bar, track
+from attnzoo.utils.tables import printable
 
 
 class Study:

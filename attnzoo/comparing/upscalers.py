@@ -8,17 +8,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from attnzoo import sr, storage
+from attnzoo import sr
 from attnzoo.comparing.candidates import Candidate
 from attnzoo.comparing.comparison import Comparison, Metric
 from attnzoo.comparing.costs import Metering
 from attnzoo.comparing.hosts import Hosts
 from attnzoo.comparing.study import Study
 from attnzoo.comparing.trials import Trial
-from attnzoo.processes import Processes
 from attnzoo.sr.run import RULES
 from attnzoo.sr.splits import Folders, split
 from attnzoo.sr.upscalers import as_upscaler
+from attnzoo.utils import storage
+from attnzoo.utils.processes import Processes
 
 _PSNR = Metric("psnr", "PSNR", decimals=2)
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnzoo import storage
 from attnzoo.blocks.starts import is_at_start
 from attnzoo.injection.attachment import CHILD, attachments
 from attnzoo.injection.paths import lineage
-from attnzoo.messages import first_few
+from attnzoo.utils import storage
+from attnzoo.utils.messages import first_few
 
 BASELINE = "_attnzoo_baseline"
 SAMPLES = "_attnzoo_samples"

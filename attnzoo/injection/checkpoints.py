@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnzoo import storage
 from attnzoo.blocks.records import RECORD
 from attnzoo.injection.attachment import CHILD
 from attnzoo.injection.backbone import is_attention
-from attnzoo.messages import first_few
+from attnzoo.utils import storage
+from attnzoo.utils.messages import first_few
 
 RECIPE = f"{CHILD}.{RECORD}"
 """How the key of each site's record ends."""

@@ -11,7 +11,7 @@ from torch import nn
 
 from attnzoo.injection.attachment import AS_BEFORE, Saved, attachments
 from attnzoo.injection.install import uninstall
-from attnzoo.messages import first_few
+from attnzoo.utils.messages import first_few
 
 
 class _Incompatible(Protocol):

@@ -12,9 +12,9 @@ from attnzoo.injection.install import build, install, refuse_distributed, refuse
 from attnzoo.injection.reasons import Reason
 from attnzoo.injection.selection import Selector
 from attnzoo.injection.sites import Site, Where, find_sites
-from attnzoo.messages import first_few
 from attnzoo.registry import BlockSpec
 from attnzoo.tracing.shadow import unwrap
+from attnzoo.utils.messages import first_few
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
 

@@ -11,7 +11,6 @@ from attnzoo import compat, registry
 from attnzoo.blocks import BUILT_IN, Ghost
 from attnzoo.blocks.foreign import Blended
 from attnzoo.blocks.stack import Stack
-from attnzoo.devices import free_bytes
 from attnzoo.injection import backbone, ears
 from attnzoo.injection.adapters import base_parameters, is_wrapper
 from attnzoo.injection.arguments import copy_output
@@ -24,6 +23,7 @@ from attnzoo.registry import BlockSpec
 from attnzoo.tracing.inputs import as_inputs
 from attnzoo.tracing.operators import Observer
 from attnzoo.tracing.run import dry_run
+from attnzoo.utils.devices import free_bytes
 
 Request = tuple[Place, BlockSpec, dict[str, Any]]
 

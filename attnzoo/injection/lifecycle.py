@@ -14,8 +14,8 @@ from attnzoo.injection.inject import ModelT
 from attnzoo.injection.install import refuse_distributed, uninstall
 from attnzoo.injection.paths import within
 from attnzoo.injection.selection import Selector, select_with_blocks
-from attnzoo.messages import first_few
 from attnzoo.tracing.shadow import unwrap
+from attnzoo.utils.messages import first_few
 
 
 def injected(model: nn.Module) -> dict[str, nn.Module]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from attnzoo import compat, registry, storage
+from attnzoo import compat, registry
 from attnzoo.blocks.records import read_record
 from attnzoo.injection import backbone, checkpoints
 from attnzoo.injection.attachment import CHILD, Attachment, attachments
@@ -19,9 +19,10 @@ from attnzoo.injection.install import Request, build, install, refuse_distribute
 from attnzoo.injection.lifecycle import eject, require_attachments
 from attnzoo.injection.paths import lineage
 from attnzoo.injection.places import read_place
-from attnzoo.messages import first_few
 from attnzoo.registry import BlockSpec
 from attnzoo.tracing.shadow import unwrap
+from attnzoo.utils import storage
+from attnzoo.utils.messages import first_few
 
 State = dict[str, Tensor]
 

@@ -9,7 +9,7 @@ from torch import nn
 from attnzoo.injection.adapters import is_wrapper
 from attnzoo.injection.attachment import CHILD
 from attnzoo.injection.paths import lineage, within
-from attnzoo.messages import first_few, suggest
+from attnzoo.utils.messages import first_few, suggest
 
 _Rule = str | type[nn.Module] | Callable[..., bool]
 Selector = _Rule | Iterable[_Rule]

@@ -16,9 +16,9 @@ from attnzoo.injection.places import Place
 from attnzoo.injection.probe import Option, Probe
 from attnzoo.injection.reasons import Obstacle, Reason
 from attnzoo.injection.selection import Selector, select, select_outermost
-from attnzoo.messages import unknown
 from attnzoo.registry import BlockSpec, Entry
 from attnzoo.tracing.shadow import unwrap
+from attnzoo.utils.messages import unknown
 
 
 @dataclass(frozen=True)

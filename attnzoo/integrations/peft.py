@@ -11,12 +11,12 @@ from peft.tuners import tuners_utils
 from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper, other
 from torch import Tensor, nn
 
-from attnzoo import storage
 from attnzoo.injection import persistence
 from attnzoo.injection.attachment import Attachment, attachment_of, attachments
 from attnzoo.injection.backbone import is_attention
 from attnzoo.integrations import notice
 from attnzoo.integrations.patching import Original, around
+from attnzoo.utils import storage
 
 _TASK = "attnzoo_task_type"
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from attnzoo.messages import import_extra
+from attnzoo.utils.messages import import_extra
 
 if TYPE_CHECKING:
     from spandrel import ImageModelDescriptor

@@ -17,12 +17,13 @@ from ultralytics.engine.model import Model
 from ultralytics.engine.trainer import BaseTrainer
 from ultralytics.nn import tasks
 
-from attnzoo import registry, storage
+from attnzoo import registry
 from attnzoo.blocks import BUILT_IN
 from attnzoo.injection.attachment import attachments
 from attnzoo.injection.guard import FROZEN
 from attnzoo.injection.install import check_shape, install
 from attnzoo.integrations.patching import Original, around
+from attnzoo.utils import storage
 
 _PREFIX = "attnzoo."
 

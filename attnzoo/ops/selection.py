@@ -3,7 +3,7 @@
 import os
 from typing import Literal, get_args
 
-from attnzoo.messages import unknown
+from attnzoo.utils.messages import unknown
 
 Choice = Literal["auto", "reference", "numba", "triton"]
 CHOICES: tuple[Choice, ...] = get_args(Choice)

@@ -16,18 +16,18 @@ from torch.utils.flop_counter import flop_registry
 from attnzoo import registry
 from attnzoo.blocks.base import Block, positive_int, positive_number
 from attnzoo.compat import tree_leaves
-from attnzoo.devices import as_device, is_out_of_memory
-from attnzoo.messages import unknown
 from attnzoo.ops import dispatch
 from attnzoo.ops.layout import CHANNELS_LAST, dense
 from attnzoo.profiling import measure
 from attnzoo.profiling.timings import Timing, Timings
-from attnzoo.progress import track
 from attnzoo.registry import BlockSpec
 from attnzoo.tracing.inputs import as_inputs, guess_inputs, is_shape
 from attnzoo.tracing.operators import Observer
 from attnzoo.tracing.run import dry_run
 from attnzoo.tracing.shadow import unwrap
+from attnzoo.utils.devices import as_device, is_out_of_memory
+from attnzoo.utils.messages import unknown
+from attnzoo.utils.progress import track
 
 Subject = BlockSpec | nn.Module
 Shape = Sequence[int]

@@ -11,12 +11,12 @@ from torch import nn
 from attnzoo import registry
 from attnzoo.blocks.base import positive_number
 from attnzoo.injection.inject import SkippedSitesWarning, inject
-from attnzoo.messages import unknown
 from attnzoo.profiling.cost import Profile
 from attnzoo.profiling.count import profile
 from attnzoo.registry import BlockSpec
-from attnzoo.tables import count
 from attnzoo.tracing.shadow import unwrap, weightless_copy
+from attnzoo.utils.messages import unknown
+from attnzoo.utils.tables import count
 
 Budget = Mapping[str, float]
 

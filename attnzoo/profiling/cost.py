@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from attnzoo.messages import unknown
-from attnzoo.tables import Column, Format, Table, count
+from attnzoo.utils.messages import unknown
+from attnzoo.utils.tables import Column, Format, Table, count
 
 Breakdown = Literal["module", "operator", "part"]
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 import attnzoo
 from attnzoo import compat
-from attnzoo.devices import free_bytes
+from attnzoo.utils.devices import free_bytes
 
 Step = Callable[[], Any]
 

@@ -4,8 +4,8 @@ import abc
 from pathlib import Path
 from typing import Any
 
-from attnzoo import plotting, storage
-from attnzoo.tables import Column, Format, Table, to_json
+from attnzoo.utils import plotting, storage
+from attnzoo.utils.tables import Column, Format, Table, to_json
 
 
 class Report(abc.ABC):

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from attnzoo import plotting, storage
 from attnzoo.profiling.report import Report, milliseconds
-from attnzoo.tables import Column, Table, mebibytes, printable
+from attnzoo.utils import plotting, storage
+from attnzoo.utils.tables import Column, Table, mebibytes, printable
 
 _COLUMNS = [
     Column("name", "Name"),

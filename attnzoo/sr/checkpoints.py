@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnzoo import registry, storage
+from attnzoo import registry
 from attnzoo.injection import persistence
 from attnzoo.injection.lifecycle import injected
 from attnzoo.integrations import spandrel
@@ -16,6 +16,7 @@ from attnzoo.sr.models import Network, create_model
 from attnzoo.sr.pretrained import Pretrained
 from attnzoo.sr.upscalers import as_upscaler
 from attnzoo.tracing.shadow import unwrap
+from attnzoo.utils import storage
 
 _MODEL, _OPTIMISER = "model.", "optimizer."
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnzoo import storage
-from attnzoo.messages import first_few
-from attnzoo.processes import Processes
 from attnzoo.sr.pairs import Pair, as_rgb
 from attnzoo.sr.recipes import Recipe
+from attnzoo.utils import storage
+from attnzoo.utils.messages import first_few
+from attnzoo.utils.processes import Processes
 
 
 class Batches(torch.utils.data.Dataset):

@@ -13,14 +13,14 @@ from typing import TypedDict
 import numpy as np
 from torch import nn
 
-from attnzoo import storage
 from attnzoo.blocks.base import positive_int
-from attnzoo.messages import first_few
-from attnzoo.progress import track
 from attnzoo.sr import images, layouts, metrics
 from attnzoo.sr.pairs import Pair, alike, as_rgb, centre, find_pairs
 from attnzoo.sr.tiling import SMALLEST_TILE, default_tile, enlarge
 from attnzoo.sr.upscalers import as_upscaler
+from attnzoo.utils import storage
+from attnzoo.utils.messages import first_few
+from attnzoo.utils.progress import track
 
 # Benchmark images run whole, as in the papers. Only larger results than this are tiled.
 _LARGEST_WHOLE_OUTPUT = 2048

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from attnzoo.messages import first_few
 from attnzoo.sr import images
+from attnzoo.utils.messages import first_few
 
 _Rank = Callable[[Path], tuple[bool, ...] | None]
 

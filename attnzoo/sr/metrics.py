@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from attnzoo.messages import import_extra, unknown
+from attnzoo.utils.messages import import_extra, unknown
 
 PROTOCOLS = ("y", "y-rounded", "rgb")
 RGB_CROP = 256

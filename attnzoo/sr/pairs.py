@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from attnzoo import storage
-from attnzoo.messages import import_extra
 from attnzoo.sr import images, layouts
 from attnzoo.sr.resize import downscale
+from attnzoo.utils import storage
+from attnzoo.utils.messages import import_extra
 
 DEMO = "demo"
 _DEMO_PHOTOGRAPHS = ("astronaut", "brick", "camera", "chelsea", "coffee", "coins", "grass", "ihc", "motorcycle_left")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from attnzoo.blocks.base import flag, positive_int, positive_number
-from attnzoo.messages import unknown
 from attnzoo.sr.metrics import PROTOCOLS
+from attnzoo.utils.messages import unknown
 
 _CHOICES = {
     "crop": ("random", "center"),

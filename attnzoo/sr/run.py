@@ -12,17 +12,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from attnzoo import storage
-from attnzoo.messages import import_extra
-from attnzoo.processes import Processes
-from attnzoo.progress import progress_bar
 from attnzoo.sr import checkpoints, version_1
 from attnzoo.sr.data import Batches
 from attnzoo.sr.evaluation import means, score_pair
 from attnzoo.sr.recipes import Recipe
 from attnzoo.sr.run_folder import RunFolder
 from attnzoo.sr.splits import Split
-from attnzoo.tables import printable
+from attnzoo.utils import storage
+from attnzoo.utils.messages import import_extra
+from attnzoo.utils.processes import Processes
+from attnzoo.utils.progress import progress_bar
+from attnzoo.utils.tables import printable
 
 RULES = 2
 """How a run finds, reads and scores its images. A run keeps the rules that it began with."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from attnzoo import storage
+from attnzoo.utils import storage
 
 _LOCK = ".lock"
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from attnzoo import storage
-from attnzoo.processes import Processes
 from attnzoo.sr import metrics, version_1
 from attnzoo.sr.evaluation import load_for_scoring
 from attnzoo.sr.pairs import Pair, find_pairs
+from attnzoo.utils import storage
+from attnzoo.utils.processes import Processes
 
 _MOST_HELD_OUT = 10
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from attnzoo.devices import free_bytes
 from attnzoo.sr.resize import Bicubic
 from attnzoo.sr.upscalers import as_upscaler, evaluating, like_weights
+from attnzoo.utils.devices import free_bytes
 
 # Neighbouring tiles share this many input pixels. Each drops the outer quarter, which saw the tile's
 # edge, and fades across the middle, which hides the step between two tiles' global statistics.

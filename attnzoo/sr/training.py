@@ -10,10 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from attnzoo import storage
 from attnzoo.injecting import inject as inject_block
-from attnzoo.messages import import_extra, unknown
-from attnzoo.processes import Processes
 from attnzoo.registry import BlockSpec
 from attnzoo.sr import checkpoints, version_1
 from attnzoo.sr.models import create_model, default_recipe, list_models
@@ -22,6 +19,9 @@ from attnzoo.sr.run import RULES, Run, TrainingResult
 from attnzoo.sr.run_folder import RunFolder
 from attnzoo.sr.splits import Folders, file_digest, split
 from attnzoo.sr.upscalers import as_upscaler
+from attnzoo.utils import storage
+from attnzoo.utils.messages import import_extra, unknown
+from attnzoo.utils.processes import Processes
 
 
 def train(

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from attnzoo.devices import is_out_of_memory
 from attnzoo.integrations.spandrel import is_descriptor
 from attnzoo.sr.models import Network
 from attnzoo.sr.pretrained import Pretrained
 from attnzoo.sr.resize import Bicubic
+from attnzoo.utils.devices import is_out_of_memory
 
 _PROBE_SIDE = 64
 

@@ -8,12 +8,12 @@ from typing import Literal
 
 from torch import nn
 
-from attnzoo import storage
-from attnzoo.devices import is_out_of_memory
-from attnzoo.progress import track
 from attnzoo.sr import images
 from attnzoo.sr.tiling import check_tile, enlarge
 from attnzoo.sr.upscalers import as_upscaler
+from attnzoo.utils import storage
+from attnzoo.utils.devices import is_out_of_memory
+from attnzoo.utils.progress import track
 
 
 @dataclass(frozen=True)

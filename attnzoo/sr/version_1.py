@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from attnzoo import storage
 from attnzoo.sr import images
 from attnzoo.sr.pairs import Pair, find_pairs
+from attnzoo.utils import storage
 
 _LATER_SUFFIXES = (".jpe", ".jfif", ".avif")
 

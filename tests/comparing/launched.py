@@ -7,7 +7,7 @@ import sys
 import torch
 
 import attnzoo
-from attnzoo.processes import Processes
+from attnzoo.utils.processes import Processes
 from tests.helpers import tiny_resnet
 
 

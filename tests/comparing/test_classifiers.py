@@ -13,7 +13,7 @@ from attnzoo.cli import main
 from attnzoo.comparing.class_folders import read_class_folders
 from attnzoo.comparing.classifiers import data_config, with_classes
 from attnzoo.comparing.finetuning import Trainer
-from attnzoo.processes import Processes
+from attnzoo.utils.processes import Processes
 from tests.helpers import tiny_resnet
 
 CLASSES = ["blue", "green", "red"]

@@ -21,7 +21,7 @@ def share(model, cost):
 def test_budget_picks_the_largest_ratio_and_that_is_saved(tmp_path):
     model = attnzoo.inject(host(), "rema", budget={"macs": 0.5, "params": 9}, example_input=SHAPE)
     attnzoo.save(model, tmp_path / "m")
-    (site,) = attnzoo.storage.describe(tmp_path / "m", "injection")["sites"]
+    (site,) = attnzoo.utils.storage.describe(tmp_path / "m", "injection")["sites"]
     assert site["options"].keys() == {"R", "identity"}
     wider = attnzoo.inject(host(), "rema", R=site["options"]["R"] + 0.001, example_input=SHAPE)
     assert share(model, "macs") <= 0.5 < share(wider, "macs")

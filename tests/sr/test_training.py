@@ -14,11 +14,12 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from attnzoo import sr, storage
-from attnzoo.processes import Processes
+from attnzoo import sr
 from attnzoo.sr.data import Batches
 from attnzoo.sr.pairs import find_pairs
 from attnzoo.sr.run_folder import RunFolder
+from attnzoo.utils import storage
+from attnzoo.utils.processes import Processes
 
 MODEL = {"scale": 2, "channels": 8, "blocks": 1}
 SETTINGS = {"steps": 12, "validate_steps": 4, "batch_size": 4, "patch": 12}
@@ -169,7 +170,7 @@ def test_the_chosen_gpu_is_used(photographs, tmp_path, monkeypatch):
         seen.append(device)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("attnzoo.processes.as_device", torch.device)
+    monkeypatch.setattr("attnzoo.utils.processes.as_device", torch.device)
     monkeypatch.setattr(torch.accelerator, "device_index", lambda index: seen.append(index) or contextlib.nullcontext())
     monkeypatch.setattr(sr.Network, "to", move)
     with pytest.raises(KeyboardInterrupt):

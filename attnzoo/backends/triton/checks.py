@@ -16,8 +16,8 @@ from attnzoo.backends import convolutions
 from attnzoo.backends.autograd import plain_backward
 from attnzoo.backends.convolutions import Options, Wanted
 from attnzoo.backends.lazy import kernel_module
-from attnzoo.devices import is_out_of_memory
 from attnzoo.ops.layout import dense
+from attnzoo.utils.devices import is_out_of_memory
 
 _ROUNDING = 0.02
 _TIES = 0.2

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from attnzoo.backends.triton.checks import aside, is_capturing
-from attnzoo.devices import is_out_of_memory
 from attnzoo.ops.convolution import result_dtype
 from attnzoo.ops.dispatch import Deferred
 from attnzoo.ops.gating import base_of
 from attnzoo.ops.safety import Conv, are_readable, tensors_of
+from attnzoo.utils.devices import is_out_of_memory
 
 Contest = tuple[Callable[..., Any], Callable[..., Any]]
 """The same function with a kernel and without."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from attnzoo.messages import import_extra
+from attnzoo.utils.messages import import_extra
 
 if TYPE_CHECKING:
     import pyvips

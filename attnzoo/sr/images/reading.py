@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from attnzoo.messages import import_extra
 from attnzoo.sr.images.picture import DEFAULT_DPI, MM_PER_INCH, Picture, vips
+from attnzoo.utils.messages import import_extra
 
 if TYPE_CHECKING:
     import PIL.ImageFile

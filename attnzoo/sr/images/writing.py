@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from attnzoo import storage
-from attnzoo.messages import import_extra
 from attnzoo.sr.images.formats import PNG, TIFF, Format, check_suffix
 from attnzoo.sr.images.picture import Picture, vips
+from attnzoo.utils import storage
+from attnzoo.utils.messages import import_extra
 
 _PNG_HEADER_BYTES = 33
 # Deflate can grow noise a little, and plain TIFF ends at 4 GiB.

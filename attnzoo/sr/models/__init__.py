@@ -6,12 +6,12 @@ from typing import Any
 
 from attnzoo import registry
 from attnzoo.blocks.base import flag
-from attnzoo.messages import unknown
 from attnzoo.sr.models.gran import GRAN
 from attnzoo.sr.models.parts import Attention, Network
 from attnzoo.sr.models.rema_srnet import RemaSRNet
 from attnzoo.sr.models.tiny import TinySR
 from attnzoo.sr.models.unet import UNetSR
+from attnzoo.utils.messages import unknown
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from attnzoo.blocks import Ghost
 from attnzoo.blocks.base import positive_int
 from attnzoo.blocks.layers import conv
-from attnzoo.messages import unknown
 from attnzoo.sr.models.parts import Attention, Network, centred, stage_factors
+from attnzoo.utils.messages import unknown
 
 _LAYERS: dict[str, Callable[[int], nn.Module]] = {
     "ghost": Ghost,

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor, nn
 
-from attnzoo.devices import as_device
-from attnzoo.progress import track
+from attnzoo.utils.devices import as_device
+from attnzoo.utils.progress import track
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")

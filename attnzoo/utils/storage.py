@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from attnzoo.messages import first_few
+from attnzoo.utils.messages import first_few
 
 FORMAT_VERSION = 2
 

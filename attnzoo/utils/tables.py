@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from attnzoo.messages import unknown
+from attnzoo.utils.messages import unknown
 
 Format = Literal["table", "json", "csv", "markdown", "latex"]
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from attnzoo import plotting, storage
-from attnzoo.maps import Maps
-from attnzoo.tables import printable
+from attnzoo.maps.recording import Maps
+from attnzoo.utils import plotting, storage
+from attnzoo.utils.tables import printable
 
 
 def plot_maps(maps: Maps, image: np.ndarray, path: storage.StrPath) -> None:

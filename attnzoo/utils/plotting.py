@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from attnzoo import storage
-from attnzoo.messages import import_extra
+from attnzoo.utils import storage
+from attnzoo.utils.messages import import_extra
 
 SUFFIXES = (".png", ".pdf", ".svg")
 DATA_SUFFIXES = (".json", ".csv")

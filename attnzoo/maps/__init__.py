@@ -1,0 +1,1 @@
+"""Attention maps: record the gates of a model, and draw them."""

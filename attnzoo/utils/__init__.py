@@ -1,0 +1,1 @@
+"""What several packages share: files, devices, processes, messages, tables and plots."""
