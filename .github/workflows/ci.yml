@@ -5,36 +5,54 @@ on:
   push:
     branches: [main]
     tags: ["v*"]
+  schedule:
+    - cron: "17 4 * * 1" # torch's next release moves without us
 
 permissions:
   contents: read
 
 jobs:
-  test:
+  check:
+    name: Lint, types, wheel, site and every test
     runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: bash .ci/run
+      - uses: actions/upload-artifact@v4
+        with:
+          name: site
+          path: site
+
+  test:
+    name: ${{ matrix.name }}
+    runs-on: ${{ matrix.os || 'ubuntu-latest' }}
+    continue-on-error: ${{ matrix.preview || false }}
     strategy:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.11", torch: "2.14.1", torchvision: "0.29.1" }
-          - { python: "3.10", torch: "2.11.0", torchvision: "0.26.0" }
+          - { name: macOS, os: macos-latest, python: "3.12" }
+          - { name: Windows, os: windows-latest, python: "3.12" }
+          - { name: Newest Python, python: "3.14" }
+          - { name: Oldest versions, python: "3.10", resolution: lowest-direct }
+          - { name: Next torch, python: "3.12", preview: true }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - name: Lint, build and test
-        if: matrix.python == '3.11'
-        run: bash .ci/run
-      - name: Test on the oldest versions
-        if: matrix.python == '3.10'
-        run: |
-          pip install "torch==${{ matrix.torch }}" "torchvision==${{ matrix.torchvision }}" --editable ".[test]"
-          pytest -n 2
+      - run: pip install uv
+      - run: uv pip install --system --resolution ${{ matrix.resolution || 'highest' }} --editable ".[test]"
+      - if: matrix.preview
+        run: uv pip install --system --upgrade --prerelease allow --index https://download.pytorch.org/whl/nightly/cpu torch torchvision
+      - run: pytest -n 2
 
   publish:
     if: startsWith(github.ref, 'refs/tags/v')
-    needs: test
+    needs: [check, test]
     runs-on: ubuntu-latest
     environment: pypi
     permissions:
