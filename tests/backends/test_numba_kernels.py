@@ -14,6 +14,7 @@ from attnzoo.ops.layout import dense
 from tests import literal
 from tests.backends import operations
 from tests.helpers import EXACT, FORMATS, sample
+from tests.variants import slow
 
 pytestmark = pytest.mark.usefixtures("kernels_everywhere")
 
@@ -146,7 +147,7 @@ def assert_as_accurate_as_torch(case, x, factor):
 
 
 @every_case
-@pytest.mark.parametrize(("shape", "mean"), [((2, 40, 37, 29), 5), (MEGAPIXEL, 1000)])
+@pytest.mark.parametrize(("shape", "mean"), [((2, 40, 37, 29), 5), slow(MEGAPIXEL, 1000)])
 def test_float32_error_is_within_ten_times_torchs(name, memory_format, shape, mean):
     shape = (1, 4, *shape[2:]) if name in ("enlarged", "stencil") and shape == MEGAPIXEL else shape
     x = (torch.randn(shape) + mean).contiguous(memory_format=memory_format)
@@ -160,6 +161,7 @@ def test_mean_of_a_flat_megapixel(memory_format):
         torch.testing.assert_close(mean, torch.full_like(mean, 0.7), rtol=5e-7, atol=0)
 
 
+@pytest.mark.slow
 @every_case
 def test_bfloat16_error_is_within_twice_torchs(name, memory_format):
     if name == "pointwise":

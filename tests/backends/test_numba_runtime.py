@@ -65,6 +65,7 @@ def test_in_a_forked_data_loader_worker():
     torch.testing.assert_close(next(iter(loader)), want, **EXACT)
 
 
+@pytest.mark.slow
 def test_cpu_without_avx512(tmp_path):
     code = (
         "import torch, attnzoo; from tests.helpers import pair;"
@@ -96,6 +97,7 @@ def test_a_full_disk_means_no_cache(tmp_path):
     assert run_python(limit + PRODUCT, tmp_path, PYTHONDONTWRITEBYTECODE="1") == "54.0"
 
 
+@pytest.mark.slow
 def test_an_edited_helper_is_compiled_again(tmp_path):
     package = shutil.copytree(
         Path(attnzoo.__file__).parent, tmp_path / "attnzoo", ignore=shutil.ignore_patterns("__pycache__")

@@ -13,8 +13,10 @@ from torch.overrides import TorchFunctionMode
 
 import attnzoo
 from benchmarks import gpu
+from tests.variants import slow
 
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
+EACH_KERNEL_ONCE = "(test_odd_sizes and float32) or (test_rectified and bfloat16)"
 
 
 def run_python(*arguments, **variables):
@@ -24,16 +26,31 @@ def run_python(*arguments, **variables):
 
 
 @needs_triton
-@pytest.mark.parametrize("file", ["test_kernels.py", "test_first_use.py"])
-def test_in_the_interpreter(file):
-    report = run_python("-m", "pytest", "-q", "-x", f"tests/backends/triton/{file}", TRITON_INTERPRET="1")
+@pytest.mark.parametrize(
+    ("file", "keywords"),
+    [
+        ("test_kernels.py", EACH_KERNEL_ONCE),
+        slow("test_kernels.py", f"not ({EACH_KERNEL_ONCE})"),
+        ("test_first_use.py", ""),
+    ],
+    ids=["each kernel", "other kernel variants", "first use"],
+)
+def test_in_the_interpreter(file, keywords):
+    path = f"tests/backends/triton/{file}"
+    report = run_python("-m", "pytest", "-q", "-x", path, "-k", keywords, TRITON_INTERPRET="1")
     assert "passed" in report and "skipped" not in report
 
 
 @needs_triton
 @pytest.mark.parametrize(
     ("target", "dtype"),
-    [("sm_75", "float16"), ("sm_80", "bfloat16"), ("sm_90", "float16"), ("sm_90", "float32"), ("gfx942", "bfloat16")],
+    [
+        slow("sm_75", "float16"),
+        slow("sm_80", "bfloat16"),
+        ("sm_90", "float16"),
+        slow("sm_90", "float32"),
+        slow("gfx942", "bfloat16"),
+    ],
 )
 def test_every_kernel_compiles_without_spills(target, dtype):
     builds = json.loads(run_python("-m", "tests.backends.ahead_of_time", target, dtype).splitlines()[-1])

@@ -12,6 +12,7 @@ import attnzoo
 from attnzoo import registry
 from tests import literal
 from tests.helpers import BLOCKS, FORMATS, laid_out, output_and_gradients, randomise
+from tests.variants import slow
 
 pytestmark = pytest.mark.parametrize("name", BLOCKS)
 
@@ -34,6 +35,11 @@ def ranked(dims, n, c, h, w):
 shapes = st.tuples(st.integers(1, 3), st.integers(1, 70), st.integers(1, 12), st.integers(1, 12))
 
 
+# Other ranks cost kernel compiles. The default run has them in test_ranks.py and in the cheap tests below.
+other_ranks_are_slow = pytest.mark.parametrize("dims", [slow(1), 2, slow(3)], ids="{}d".format)
+
+
+@other_ranks_are_slow
 def test_trains_on_any_map(create, dims, kernels_everywhere):
     @settings(max_examples=25 if dims == 2 else 4)
     @given(shape=shapes, memory_format=st.sampled_from(FORMATS), zeros=st.booleans(), identity=st.booleans())
@@ -69,6 +75,7 @@ def assert_trains(block, x):
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("memory_format", FORMATS)
+@other_ranks_are_slow
 def test_half_precision_with_large_values(create, dims, dtype, autocast, memory_format):
     for shape in [(2, 24, 9, 7), (1, 5, 1, 1), (1, 8, 40, 50)] if dims == 2 else [(1, 5, 1, 1), (2, 8, 9, 12)]:
         torch.manual_seed(0)
@@ -96,6 +103,7 @@ def test_half_precision_is_close_to_float32(create, dims, dtype):
 
 
 @pytest.mark.parametrize("memory_format", FORMATS)
+@other_ranks_are_slow
 def test_gradients_under_autocast_are_close_to_float32(create, dims, memory_format):
     block = randomise(create(8)).eval()
     if memory_format == torch.channels_last:
@@ -111,6 +119,7 @@ def test_gradients_under_autocast_are_close_to_float32(create, dims, memory_form
 
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("memory_format", FORMATS)
+@other_ranks_are_slow
 def test_identity_start_is_exact(create, dims, kernels_everywhere, memory_format, training):
     x = laid_out(torch.randn(ranked(dims, 2, 10, 7, 9)), memory_format)
     assert torch.equal(create(10, identity=True).train(training)(x), x)
@@ -126,6 +135,7 @@ def test_weights_never_load_across_starts(create, saved, strict):
             create(8, identity=not saved).load_state_dict(state, strict=strict)
 
 
+@other_ranks_are_slow
 def test_samples_stay_apart(create, dims, kernels_everywhere):
     block = randomise(create(6)).eval()
     x = torch.randn(ranked(dims, 3, 6, 5, 4))
@@ -135,6 +145,7 @@ def test_samples_stay_apart(create, dims, kernels_everywhere):
     assert y[1].isnan().all()
 
 
+@other_ranks_are_slow
 def test_views_and_empty_batches(create, dims, kernels_everywhere):
     block = randomise(create(6)).eval()
     strided = torch.randn(ranked(dims, 4, 9, 8, 11))[::2, 1:7, ::2][..., 2:].transpose(2, -1)

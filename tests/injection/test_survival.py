@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import attnzoo
 from tests.helpers import BLOCKS, Residual, inject_random, output_and_gradients, tiny_resnet
+from tests.variants import slow, slow_except
 
 X = torch.randn(2, 3, 12, 10, generator=torch.Generator().manual_seed(0))
 
@@ -70,7 +71,7 @@ def test_replica_uses_its_own_block(model):
 
 
 @pytest.mark.parametrize("host", [tiny_resnet, sequential_host])
-@pytest.mark.parametrize("where", ["branch", "output"])
+@pytest.mark.parametrize("where", ["branch", slow("output")])
 def test_compile_after_the_baseline_was_compiled(host, where):
     torch.compiler.reset()
     baseline = nn.Sequential(host())
@@ -88,7 +89,7 @@ def test_compile_after_the_baseline_was_compiled(host, where):
     torch.testing.assert_close(attnzoo.eject(compiled_baseline)(X), before)
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("name", slow_except(BLOCKS, "cbam", "rema"))
 def test_every_block_compiles_without_a_graph_break(name):
     torch.compiler.reset()
     model = inject_random(tiny_resnet(blocks=1), name).train()
@@ -97,6 +98,7 @@ def test_every_block_compiles_without_a_graph_break(name):
     torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_inductor_at_two_sizes():
     torch.compiler.reset()
     model = inject_random(tiny_resnet(blocks=1), "rema", scale=3)
@@ -114,7 +116,7 @@ def test_export_holds_only_torch_operators(strict):
     assert not [node for node in program.graph.nodes if str(node.target).startswith("attnzoo.")]
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("name", slow_except(BLOCKS, "cbam", "rema"))
 def test_onnx_at_another_size(name, tmp_path):
     model = inject_random(tiny_resnet(blocks=1), name, **({"scale": 4} if name in ("rema", "rsam") else {}))
     free = torch.export.Dim.DYNAMIC
@@ -205,10 +207,10 @@ def test_feature_extractor():
     torch.testing.assert_close(extractor(x)["fc"], model(x))
 
 
-def train_in_parallel(rank, folder):
+def train_in_parallel(rank, folder, *names):
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-    for name in BLOCKS:
+    for name in names:
         torch.manual_seed(0)
         model = inject_random(tiny_resnet(), name)
         whole = copy.deepcopy(model)
@@ -229,9 +231,10 @@ def train_in_parallel(rank, folder):
     dist.destroy_process_group()
 
 
-def test_ddp_and_fsdp2_match_one_process(tmp_path):
-    code = f"import sys; from {__name__} import train_in_parallel as run; run(int(sys.argv[1]), sys.argv[2])"
-    workers = [subprocess.Popen([sys.executable, "-c", code, str(rank), tmp_path]) for rank in range(2)]
+@pytest.mark.parametrize("names", [["cbam", "rema"], slow(BLOCKS)], ids=["two", "all"])
+def test_ddp_and_fsdp2_match_one_process(names, tmp_path):
+    code = f"import sys; from {__name__} import train_in_parallel as run; run(int(sys.argv[1]), *sys.argv[2:])"
+    workers = [subprocess.Popen([sys.executable, "-c", code, str(rank), tmp_path, *names]) for rank in range(2)]
     try:
         assert [worker.wait(240) for worker in workers] == [0, 0]
     finally:
