@@ -1,4 +1,7 @@
 import os
+import re
+import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +11,8 @@ from hypothesis import HealthCheck, settings
 from PIL import Image
 
 import attnzoo
+from attnzoo import registry
+from attnzoo.cli import main
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -44,6 +49,47 @@ def data():
     if not os.environ.get("ATTNZOO_TEST_DATA"):
         pytest.skip("ATTNZOO_TEST_DATA is not set")
     return Path(os.environ["ATTNZOO_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def resnet18_weights():
+    """Decides, before any of our code runs, whether pretrained weights can be had. Later failures are real."""
+    import huggingface_hub
+
+    try:
+        return huggingface_hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"cannot download the weights: {error}")
+
+
+@pytest.fixture
+def own_registry(monkeypatch):
+    """Blocks that a test registers are forgotten afterwards."""
+    monkeypatch.setattr(registry, "_factories", dict(registry._factories))
+
+
+@pytest.fixture
+def run_page(request, tmp_path, monkeypatch, own_registry):
+    """Runs a page's Python and console blocks in order. One that starts with `# name.py` is saved as that file."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(page):
+        blocks = re.findall(r"```(python|console)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+        if any("pretrained=True" in code for _, code in blocks):
+            request.getfixturevalue("resnet18_weights")
+        names = {}
+        for language, code in blocks:
+            if language == "console":
+                for line in re.findall(r"^\$ attnzoo (.*)", code, re.MULTILINE):
+                    assert main(shlex.split(line, comments=True)) == 0, line
+            elif file := re.match(r"# (\w+\.py)\n", code):
+                Path(file[1]).write_text(code, encoding="utf-8")
+            else:
+                exec(compile(code, page.name, "exec"), names)
+        return names
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 import attnzoo
-from attnzoo import registry
 from tests.helpers import tiny_resnet
 
 
@@ -20,8 +19,7 @@ class Halve(nn.Module):
 
 
 @pytest.fixture
-def mine(monkeypatch):
-    monkeypatch.setattr(registry, "_factories", dict(registry._factories))
+def mine(own_registry):
     attnzoo.register("mine")(Halve)
 
 

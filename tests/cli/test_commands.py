@@ -8,7 +8,6 @@ import torchvision
 from PIL import Image
 
 import attnzoo
-from attnzoo import registry
 from attnzoo.cli import main
 from tests.helpers import BLOCKS, inject_random
 
@@ -74,8 +73,7 @@ def test_bench(run, tmp_path):
     assert (tmp_path / "a.svg").exists() and len(run(f"bench se cbam -R 2 {options}")["results"]) == 2
 
 
-def test_compare_with_a_block_of_your_own(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(registry, "_factories", dict(registry._factories))
+def test_compare_with_a_block_of_your_own(run, tmp_path, monkeypatch, own_registry):
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "own_blocks.py").write_text(
         "import attnzoo, torch\nattnzoo.register('mine')(lambda channels: torch.nn.Conv2d(channels, channels, 1))"

@@ -11,16 +11,14 @@ from torch import nn
 import attnzoo
 from attnzoo.ops import dispatch
 from tests.helpers import BLOCKS
+from tests.variants import slow_except
 
 pytestmark = pytest.mark.download
 
 
 @pytest.fixture(scope="module")
-def pretrained():
-    try:
-        return timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    except OSError as error:
-        pytest.skip(f"cannot download the weights: {error}")
+def pretrained(resnet18_weights):
+    return timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
 
 
 def biases_that_feed_batch_norm(model, x):
@@ -38,7 +36,7 @@ def biases_that_feed_batch_norm(model, x):
     return found
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("name", slow_except(BLOCKS, "cbam", "rema", "se"))
 def test_pretrained_resnet_is_unchanged_and_then_learns(pretrained, name):
     x = torch.randn(4, 3, 128, 128)
     options = {"R": 0.25} if name in ("rema", "rsam", "rcam") else {}

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import attnzoo
-from attnzoo import registry, sr
+from attnzoo import sr
 from examples import paper_tables
 from tests.helpers import BLOCKS, randomise
 
@@ -67,8 +67,7 @@ def test_each_kind_of_file_names_its_loader(tmp_path):
         sr.load_model(tmp_path / "injected")
 
 
-def test_every_ablation_takes_a_step(monkeypatch):
-    monkeypatch.setattr(registry, "_factories", dict(registry._factories))
+def test_every_ablation_takes_a_step(own_registry):
     from examples.ablations import ABLATIONS
 
     assert {name.partition("-")[0] for name in ABLATIONS} == {*(f"rema{table}" for table in range(2, 9)), "gran3"}
