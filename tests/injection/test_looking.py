@@ -187,3 +187,27 @@ def test_hidden_states_that_transformers_collects_with_hooks(family, sites):
     want = model(x)[0]
     assert len(attnzoo.injected(attnzoo.inject(model, "se"))) == sites
     torch.testing.assert_close(model(x)[0], want)
+
+
+@ways
+def test_global_random_states_and_torchs_switches_are_put_back(way):
+    def forward(m, x):
+        random.random(), np.random.rand(), torch.rand(1)
+        return m.block(way(x))
+
+    def states():
+        return random.getstate(), np.random.get_state()[2], torch.get_rng_state().tolist()
+
+    model, before = Net(forward, block=Residual(4)), states()
+    carriers(model, example_input=SHAPE)
+    assert states() == before and torch.backends.mha.get_fastpath_enabled()
+
+
+def test_an_example_that_the_model_overwrites():
+    model, x = Net(lambda m, x: m.block(reads_values(x.zero_())), block=Residual(4)), torch.ones(SHAPE)
+    assert carriers(model, example_input=x) == ["block.bn"] and x.all()
+
+
+def test_a_dict_that_is_no_set_of_keywords_is_the_argument():
+    model = Net(lambda m, batch: m.block(batch["image"]), block=Residual(4))
+    assert carriers(model, example_input={"image": torch.ones(SHAPE)}) == ["block.bn"]
