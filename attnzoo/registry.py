@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from attnzoo.blocks import BUILT_IN
-from attnzoo.blocks.base import RANKS, Device, flag, positive_int, rank
+from attnzoo.blocks.base import Device
 from attnzoo.blocks.foreign import Blended
+from attnzoo.blocks.options import RANKS, flag, positive_int, rank
 from attnzoo.blocks.stack import Stack
 from attnzoo.utils.messages import unknown
 

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import Block, Device, gate_width, odd
+from attnzoo.blocks.base import Block, Device
 from attnzoo.blocks.layers import MLP, Gate, conv, zero_if
+from attnzoo.blocks.options import odd
+from attnzoo.blocks.widths import gate_width
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.gating import CHANNELS, gated, mean_and_max, scale, shared
 from attnzoo.ops.layout import space_of

@@ -1,22 +1,18 @@
 """The interface that every block shares."""
 
-import math
-import numbers
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from attnzoo.blocks.choices import CHOICES, Choices, lone_record
+from attnzoo.blocks.options import RANKS, flag, positive_int, rank
+from attnzoo.blocks.options import positive_number as positive_number
 from attnzoo.blocks.records import differing_options
 from attnzoo.ops.safety import Conv
-from attnzoo.utils.messages import unknown
 
 Device = torch.device | str | int | None
-
-RANKS = frozenset({1, 2, 3})
-"""The numbers of spatial axes that a map can have."""
 
 _IDENTITY_KEY = "identity_start"
 _SIDES = {1: "L", 2: "H, W", 3: "D, H, W", None: "..."}
@@ -151,73 +147,3 @@ def _check_map(x: Tensor, channels: int, block: str, dims: int | None = 2) -> Te
 
 
 torch.fx.wrap("_check_map")
-
-
-def positive_int(name: str, value: Any) -> int:
-    """`value`, if it is an integer of at least 1."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be an integer of at least 1, got {value!r}.")
-    return int(value)
-
-
-def positive_number(name: str, value: Any) -> float:
-    """`value`, if it is a positive finite number."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be a positive finite number, got {value!r}.")
-    return float(value)
-
-
-def odd(name: str, value: Any) -> int:
-    """`value`, if it is a kernel size that has a centre."""
-    if positive_int(name, value) % 2 == 0:
-        raise ValueError(f"{name} must be odd, got {value}.")
-    return int(value)
-
-
-def one_of(name: str, value: Any, known: Collection[str]) -> str:
-    """`value`, if it is among the `known` names."""
-    if not isinstance(value, str) or value not in known:
-        raise ValueError(unknown(name, value, known))
-    return value
-
-
-def fraction(name: str, value: Any) -> float:
-    """`value`, if it is a number from 0 to 1."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-        raise ValueError(f"{name} must be a number from 0 to 1, got {value!r}.")
-    return float(value)
-
-
-def refuse_unused(because: str, **options: tuple[object, object]) -> None:
-    """Raise if one of `options`, each a value and its default, was set for a layer that `because` drops."""
-    for name, (value, default) in options.items():
-        if value != default:
-            raise ValueError(f"{name}={value!r} is for a layer that {because} drops. Omit one of the two.")
-
-
-def rank(value: Any) -> int:
-    """`value`, if it is a number of spatial axes."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value not in RANKS:
-        raise ValueError(f"spatial_dims must be 1, 2 or 3, got {value!r}.")
-    return int(value)
-
-
-def flag(name: str, value: Any) -> bool:
-    """`value`, if it is a bool. The string "false" would otherwise count as true."""
-    if not isinstance(value, bool):
-        raise ValueError(f"{name} must be True or False, got {value!r}.")
-    return value
-
-
-def elastic_width(channels: int, R: float, minimum: int) -> int:
-    """floor(channels · R), safe against float error.
-
-    >>> elastic_width(100, 0.29, minimum=1)
-    29
-    """
-    return max(math.floor(channels * positive_number("R", R) * (1 + 1e-12)), minimum)
-
-
-def gate_width(channels: int, R: float) -> int:
-    """A gate's inner width. ReLU layers narrower than 4 often start dead."""
-    return elastic_width(channels, R, minimum=min(channels, 4))

@@ -5,15 +5,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import (
-    Block,
-    Device,
-    gate_width,
-    one_of,
-    positive_int,
-)
+from attnzoo.blocks.base import Block, Device
 from attnzoo.blocks.layers import Gate, batch_norm, conv, normalize, zero_if
+from attnzoo.blocks.options import one_of, positive_int
 from attnzoo.blocks.records import Recorded
+from attnzoo.blocks.widths import gate_width
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.layout import broadcast_sum, space_of
 

@@ -5,13 +5,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from attnzoo.blocks.base import (
-    Block,
-    Device,
-    elastic_width,
-)
+from attnzoo.blocks.base import Block, Device
 from attnzoo.blocks.layers import Gate, activation, batch_norm, conv, normalize, zero_if
 from attnzoo.blocks.strips import gate_by_strips, pool_strips, split_strips, turned
+from attnzoo.blocks.widths import elastic_width
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.gating import shared
 

@@ -5,15 +5,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import (
-    Block,
-    Device,
-    flag,
-    gate_width,
-    odd,
-    refuse_unused,
-)
+from attnzoo.blocks.base import Block, Device
 from attnzoo.blocks.layers import MLP, Gate, activation, batch_norm, conv, normalize, zero_if
+from attnzoo.blocks.options import flag, odd, refuse_unused
+from attnzoo.blocks.widths import gate_width
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.gating import CHANNELS, gated, mean_and_max, scale, shared
 from attnzoo.ops.layout import space_of

@@ -5,8 +5,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from attnzoo.blocks.base import Block, Device, gate_width
+from attnzoo.blocks.base import Block, Device
 from attnzoo.blocks.layers import MLP, Gate, activation
+from attnzoo.blocks.widths import gate_width
 from attnzoo.ops.gating import mean, scale, shared
 from attnzoo.ops.layout import space_of
 from attnzoo.ops.moments import squarable, squared_difference

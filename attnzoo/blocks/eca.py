@@ -6,8 +6,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from attnzoo.blocks.base import Block, Device, odd
+from attnzoo.blocks.base import Block, Device
 from attnzoo.blocks.layers import Gate, conv, zero_if
+from attnzoo.blocks.options import odd
 from attnzoo.ops.gating import mean, scale, shared
 from attnzoo.ops.layout import space_of
 

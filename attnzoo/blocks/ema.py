@@ -6,8 +6,9 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import Block, Device, positive_int
+from attnzoo.blocks.base import Block, Device
 from attnzoo.blocks.layers import Gate, conv, zero_if
+from attnzoo.blocks.options import positive_int
 from attnzoo.blocks.strips import gate_by_strips, pool_strips, split_strips, turned
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.gating import scale, shared

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import Block, Device, gate_width
+from attnzoo.blocks.base import Block, Device
 from attnzoo.blocks.layers import Gate, conv, zero_if
+from attnzoo.blocks.widths import gate_width
 from attnzoo.ops.convolution import call, convolve
 from attnzoo.ops.resampling import pad_to, resize
 

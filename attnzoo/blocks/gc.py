@@ -6,13 +6,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import (
-    Block,
-    Device,
-    gate_width,
-    one_of,
-)
+from attnzoo.blocks.base import Block, Device
 from attnzoo.blocks.layers import MLP, Gate, Reported
+from attnzoo.blocks.options import one_of
+from attnzoo.blocks.widths import gate_width
 
 
 class GC(Block):

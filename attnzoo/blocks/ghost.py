@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import Block, Device, flag, positive_int, refuse_unused
+from attnzoo.blocks.base import Block, Device
 from attnzoo.blocks.layers import Activation, Blend, activation, batch_norm, conv, normalize
+from attnzoo.blocks.options import flag, positive_int, refuse_unused
 from attnzoo.blocks.records import Recorded
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.layout import laid_out_like

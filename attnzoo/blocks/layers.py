@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from attnzoo import compat
-from attnzoo.blocks.base import fraction, one_of
+from attnzoo.blocks.options import fraction, one_of
 from attnzoo.blocks.starts import start_at_zero
 from attnzoo.ops.safety import CONVOLUTIONS, Conv
 

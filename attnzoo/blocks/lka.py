@@ -5,13 +5,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from attnzoo.blocks.base import (
-    Block,
-    Device,
-    odd,
-    positive_int,
-)
+from attnzoo.blocks.base import Block, Device
 from attnzoo.blocks.layers import Reported, conv
+from attnzoo.blocks.options import odd, positive_int
 from attnzoo.blocks.starts import start_at_zero
 from attnzoo.ops.convolution import convolve, convolve_dilated
 

@@ -5,9 +5,11 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import Block, Device, elastic_width, one_of, positive_int
+from attnzoo.blocks.base import Block, Device
 from attnzoo.blocks.layers import MLP, Gate, conv, zero_if
+from attnzoo.blocks.options import one_of, positive_int
 from attnzoo.blocks.records import Recorded
+from attnzoo.blocks.widths import elastic_width
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.enlarged import convolve_enlarged
 from attnzoo.ops.gating import CHANNELS, gated_sum, mean_and_max, scale, shared

@@ -5,13 +5,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from attnzoo.blocks.base import (
-    Block,
-    Device,
-    flag,
-    gate_width,
-)
+from attnzoo.blocks.base import Block, Device
 from attnzoo.blocks.layers import MLP, Gate, activation
+from attnzoo.blocks.options import flag
+from attnzoo.blocks.widths import gate_width
 from attnzoo.ops.gating import mean, scale, shared
 from attnzoo.ops.layout import space_of
 

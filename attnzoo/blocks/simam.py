@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnzoo.blocks.base import Block, Device, positive_number
+from attnzoo.blocks.base import Block, Device
 from attnzoo.blocks.layers import Blend, Gate
+from attnzoo.blocks.options import positive_number
 from attnzoo.blocks.records import Recorded
 from attnzoo.ops.layout import space_of
 from attnzoo.ops.moments import squarable, squared_difference

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import Block, Device, flag, odd
+from attnzoo.blocks.base import Block, Device
 from attnzoo.blocks.layers import Gate, batch_norm, conv, normalize, zero_if
+from attnzoo.blocks.options import flag, odd
 from attnzoo.blocks.strips import turned
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.gating import mean_and_max_along, shared
