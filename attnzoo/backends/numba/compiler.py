@@ -8,7 +8,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -16,10 +16,13 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import types
+from numba.core.base import BaseContext
 from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
+from numba.core.typing import Context as TypingContext
+from numba.core.typing import Signature
 
-from attnzoo.backends.numba.simd import HAS_AVX512, intrinsic
+from attnzoo.backends.numba.simd import HAS_AVX512, Definition, intrinsic
 from attnzoo.backends.numba.threads import Function
 
 Kernel = Callable[[Any, int, int], None]
@@ -39,14 +42,14 @@ _kernel: Any = None  # each copy of `_loop` gets its own
 
 
 @intrinsic
-def never_inline(typing: Any) -> Any:
+def never_inline(typing: TypingContext) -> Definition:
     """Keep the calling function whole. Copies of it in unrolled loops would take LLVM many seconds."""
     return types.void(), lambda context, builder, *_: builder.function.attributes.add("noinline")
 
 
 @intrinsic
-def _take_number(typing: Any, call: Any, counter: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+def _take_number(typing: TypingContext, call: types.CPointer, counter: types.Type) -> Definition:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]) -> ir.Value:
         int64 = ir.IntType(64)
         address = builder.gep(builder.bitcast(values[0], int64.as_pointer()), [values[1]])
         return builder.atomic_rmw("add", address, int64(1), "monotonic")
@@ -90,7 +93,7 @@ def _digest(files: list[Path]) -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def _through_cache(loop: FunctionType, signature: Any) -> Any:
+def _through_cache(loop: FunctionType, signature: Signature) -> Any:
     """numba runs whatever machine code it finds, so its files count only beside their checksum."""
     folder, pattern = Path(FunctionCache(loop).cache_path), f"*{loop.__qualname__}*.nb[ic]"
     seal, files = folder / f"{loop.__qualname__}.sha256", sorted(folder.glob(pattern))

@@ -1,6 +1,6 @@
 """The forward kernel of the enlarged path. A task takes a piece through one vector of hidden channels at a time."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numba.core import types
 from numba.extending import register_jitable
@@ -21,6 +21,8 @@ from attnzoo.backends.numba.launch import Pointer
 from attnzoo.backends.numba.matmul import ROWS, Matrix, divide_up, multiply
 from attnzoo.backends.numba.simd import (
     LANES,
+    Lanes,
+    Registers,
     lane_numbers,
     largest,
     load,
@@ -168,7 +170,7 @@ def _taps_of(space: _Space, row: int, rows_a_panel: int, columns: int) -> Pointe
 
 
 @helper
-def _blend(values: Any, blends: Pointer) -> Any:
+def _blend(values: Registers, blends: Pointer) -> Lanes:
     """Σ blends[tap, neighbour] · values[tap, neighbour], in three chains so that they overlap."""
     chains = registers(3, values[0])
     for tap in range(3):

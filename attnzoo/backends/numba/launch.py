@@ -36,7 +36,7 @@ class Fixed(int):
 class Launcher:
     """A job that is ready to run many times, on other tensors."""
 
-    def __init__(self, kernel: Kernel, tasks: int, job: tuple[Any, ...]) -> None:
+    def __init__(self, kernel: Kernel, tasks: int, job: tuple[object, ...]) -> None:
         self._words = array("q", [*[0] * HEADER, tasks])
         self._places: list[int] = []
         self._function = _compiled(kernel, self._add(job))
@@ -70,7 +70,7 @@ class Launcher:
         run_on_team(self._function, words.buffer_info()[0] + HEADER * words.itemsize, self._threads)
 
 
-def launch(kernel: Kernel, tasks: int, job: tuple[Any, ...]) -> None:
+def launch(kernel: Kernel, tasks: int, job: tuple[object, ...]) -> None:
     """Run `kernel` once for each task."""
     Launcher(kernel, tasks, job)()
 

@@ -1,15 +1,19 @@
 """Small matrix products inside a kernel, on data that is already in the core's caches."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.base import BaseContext
+from numba.core.typing import Context as TypingContext
+from numba.core.typing import Signature
 from numba.extending import register_jitable
 
 from attnzoo.backends import loops
 from attnzoo.backends.numba.compiler import never_inline, routine
 from attnzoo.backends.numba.launch import Pointer
-from attnzoo.backends.numba.simd import HAS_AVX512, LANES, intrinsic, repeat, shift, vector_address
+from attnzoo.backends.numba.simd import HAS_AVX512, LANES, Definition, intrinsic, repeat, shift, vector_address
 
 ROWS, VECTORS = 4, 3
 """Rows are rounded up to a multiple of the one. Products are fastest in groups of the other."""
@@ -63,11 +67,11 @@ def multiply(out: Matrix, a: Matrix, b: Matrix, rows: int, vectors: int, depth: 
 
 
 @intrinsic
-def _has_registers_for_24(typing: Any, like: Any) -> Any:
+def _has_registers_for_24(typing: TypingContext, like: types.CPointer) -> Definition:
     return types.boolean(like), lambda *_: ir.IntType(1)(HAS_AVX512 and like.dtype == types.float32)
 
 
-def _add_product(builder: Any, running: Any, a: Any, b: Any) -> Any:
+def _add_product(builder: ir.IRBuilder, running: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
     if a.type == running.type:
         return builder.fadd(running, builder.fmul(a, b, flags=["contract"]), flags=["contract"])
     # LLVM still takes this older signature, for which llvmlite has the types.
@@ -78,19 +82,28 @@ def _add_product(builder: Any, running: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def _block(typing: Any, out: Any, a: Any, b: Any, depth: Any, add: Any, rows: Any, vectors: Any) -> Any:
+def _block(
+    typing: TypingContext,
+    out: types.NamedTuple,
+    a: types.NamedTuple,
+    b: types.NamedTuple,
+    depth: types.Type,
+    add: types.Type,
+    rows: types.Type,
+    vectors: types.Type,
+) -> Definition | None:
     """One block of the product, with its sums in registers. Written as IR, so that it is unrolled for certain."""
     if not isinstance(rows, types.IntegerLiteral) or not isinstance(vectors, types.IntegerLiteral):
         return None
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]) -> None:
         target, left, right = (Matrix(*cgutils.unpack_tuple(builder, value)) for value in values[:3])
         integer, zero = ir.IntType(64), ir.VectorType(context.get_value_type(out[0].dtype), LANES)(None)
 
-        def offset(matrix: Matrix, row: Any, column: Any) -> Any:
+        def offset(matrix: Matrix, row: ir.Value, column: ir.Value) -> ir.Value:
             return builder.add(builder.mul(row, matrix.row), builder.mul(column, matrix.column))
 
-        def address(matrix: Matrix, row: Any, column: int) -> Any:
+        def address(matrix: Matrix, row: ir.Value, column: int) -> ir.Value:
             element = zero.type.element if matrix is target else context.get_value_type(b[0].dtype)
             return vector_address(builder, matrix.data, offset(matrix, row, integer(column)), element)[0]
 

@@ -5,13 +5,15 @@ would drift by 1% over a megapixel.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 from attnzoo.backends.numba.compiler import helper, merged, never_inline, routine
 from attnzoo.backends.numba.launch import Pointer
 from attnzoo.backends.numba.matmul import share_of
 from attnzoo.backends.numba.simd import (
     LANES,
+    Lanes,
+    Registers,
     broadcast,
     first,
     load,
@@ -54,6 +56,16 @@ class Operand(NamedTuple):
     """Whether it varies along a row."""
 
 
+class TermOperands(Protocol):
+    """A `Term` that holds operands in place of tensors."""
+
+    source: Operand
+    gate: Operand | None
+    other: Operand | None
+    peak: Operand | None
+    tie: Operand | None
+
+
 class Statistic(NamedTuple):
     """A result, and the accumulators from `start` on, in which each worker takes the place of a sample."""
 
@@ -69,15 +81,15 @@ class Spread(NamedTuple):
     grid: Grid
     out: Operand
     x: Operand | None
-    first: Any
-    second: Any
-    third: Any
+    first: TermOperands
+    second: TermOperands | None
+    third: TermOperands | None
 
 
 class Reduce(NamedTuple):
     grid: Grid
     x: Operand
-    term: Any
+    term: TermOperands | None
     first_factor: Operand | None
     second_factor: Operand | None
     first: Statistic
@@ -190,7 +202,9 @@ def _reduce_row(job: Reduce, tile: _Tile, corner: _Place, row: int) -> None:
 
 
 @helper
-def _reduce_vector(job: Reduce, tile: _Tile, running: Any, at: _Place, row: int, offset: int) -> Any:
+def _reduce_vector(
+    job: Reduce, tile: _Tile, running: tuple[Lanes, ...], at: _Place, row: int, offset: int
+) -> tuple[Lanes, ...]:
     value = _times_incoming(job.x, job.term, at)
     one = _add(job.first, shift(tile.first, offset), running[0], _times(value, job.first_factor, at), at, row)
     two = _add(job.second, shift(tile.second, offset), running[1], _times(value, job.second_factor, at), at, row)
@@ -199,7 +213,7 @@ def _reduce_vector(job: Reduce, tile: _Tile, running: Any, at: _Place, row: int,
 
 
 @helper
-def _keep(statistic: Statistic | None, partial: Pointer, row: int, running: Any) -> None:
+def _keep(statistic: Statistic | None, partial: Pointer, row: int, running: Lanes) -> None:
     if statistic is None:
         return
     if statistic.out.along == 0:
@@ -233,21 +247,21 @@ def _own_row(statistic: Statistic, at: _Place) -> Pointer:
 
 
 @helper
-def _read(operand: Operand, at: _Place) -> Any:
+def _read(operand: Operand, at: _Place) -> Lanes:
     if operand.along != 0:
         return load(_row(operand, at), at.column, at.lanes)
     return broadcast(_row(operand, at), 0)
 
 
 @helper
-def _times(value: Any, factor: Operand | None, at: _Place) -> Any:
+def _times(value: Lanes, factor: Operand | None, at: _Place) -> Lanes:
     if factor is None:
         return value
     return value * _read(factor, at)
 
 
 @helper
-def _incoming(term: Any, peak: Operand | None, x: Operand | None, at: _Place) -> Any:
+def _incoming(term: TermOperands, peak: Operand | None, x: Operand | None, at: _Place) -> Lanes:
     if peak is None:
         return _read(term.source, at)
     return _read(term.source, at) + where(
@@ -256,19 +270,19 @@ def _incoming(term: Any, peak: Operand | None, x: Operand | None, at: _Place) ->
 
 
 @helper
-def _product(term: Any, x: Operand | None, at: _Place) -> Any:
+def _product(term: TermOperands, x: Operand | None, at: _Place) -> Lanes:
     return _times(_times(_incoming(term, term.peak, x, at), term.gate, at), term.other, at)
 
 
 @helper
-def _plus(value: Any, term: Any, x: Operand | None, at: _Place) -> Any:
+def _plus(value: Lanes, term: TermOperands | None, x: Operand | None, at: _Place) -> Lanes:
     if term is None:
         return value
     return value + _product(term, x, at)
 
 
 @helper
-def _times_incoming(x: Operand, term: Any, at: _Place) -> Any:
+def _times_incoming(x: Operand, term: TermOperands | None, at: _Place) -> Lanes:
     if term is None:
         return _read(x, at)
     return _read(x, at) * _incoming(term, term.peak, x, at)
@@ -283,7 +297,7 @@ def _clear(statistic: Statistic | None, worker: int, value: float) -> None:
 
 
 @helper
-def _add(statistic: Statistic | None, partial: Pointer, running: Any, value: Any, at: _Place, row: int) -> Any:
+def _add(statistic: Statistic | None, partial: Pointer, running: Lanes, value: Lanes, at: _Place, row: int) -> Lanes:
     if statistic is None:
         return running
     if statistic.out.along == 0:
@@ -315,7 +329,7 @@ def _flush(statistic: Statistic | None, worker: int) -> None:
 
 
 @helper
-def _accumulate(sums: Pointer, lanes: int, value: Any) -> None:
+def _accumulate(sums: Pointer, lanes: int, value: Lanes) -> None:
     store(sums, 0, lanes, load(sums, 0, lanes) + widen(value))
 
 
@@ -331,7 +345,7 @@ def _end_sum(statistic: Statistic | None, partial: Pointer, corner: _Place, rows
 
 
 @helper
-def _load_columns(partial: Pointer, square: Any) -> None:
+def _load_columns(partial: Pointer, square: Registers) -> None:
     """Turn a vector for each row into 16 vectors with a lane for each row, which are quicker to reduce."""
     for row in range(LANES):
         square[row] = load(partial, row * LANES, LANES)
@@ -349,17 +363,19 @@ def _add_rows(sums: Pointer, partial: Pointer, rows: int) -> None:
 
 
 @helper
-def _greater(peak: Any, value: Any) -> Any:
+def _greater(peak: Lanes, value: Lanes) -> Lanes:
     return where(value == value, where(value > peak, value, peak), value)
 
 
 @helper
-def _counted(peak: Any, ties: Any, value: Any) -> Any:
+def _counted(peak: Lanes, ties: Lanes, value: Lanes) -> Lanes:
     return where(value > peak, 1.0, where(value == peak, ties + 1.0, ties))
 
 
 @helper
-def _compare(peaks: Statistic | None, counts: Statistic | None, peak: Any, ties: Any, value: Any, at: _Place) -> Any:
+def _compare(
+    peaks: Statistic | None, counts: Statistic | None, peak: Lanes, ties: Lanes, value: Lanes, at: _Place
+) -> tuple[Lanes, Lanes]:
     if peaks is None:
         return peak, ties
     if peaks.out.along != 0:

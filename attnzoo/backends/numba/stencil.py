@@ -10,7 +10,7 @@ plane with a signal in each row, under a kernel one row tall.
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from einops import rearrange
@@ -23,7 +23,17 @@ from attnzoo.backends.numba.compiler import Kernel, helper
 from attnzoo.backends.numba.launch import Fixed, Launcher, Pointer
 from attnzoo.backends.numba.matmul import divide_up
 from attnzoo.backends.numba.memory import allocate_strided
-from attnzoo.backends.numba.simd import LANES, broadcast, load, registers, shift, stack_space, store, zeros
+from attnzoo.backends.numba.simd import (
+    LANES,
+    Lanes,
+    broadcast,
+    load,
+    registers,
+    shift,
+    stack_space,
+    store,
+    zeros,
+)
 from attnzoo.backends.passes import converted, exact_dtype
 from attnzoo.ops.layout import dense, space_of
 
@@ -198,7 +208,7 @@ def _copy_padded(job: _Job, tile: Pointer, task: int, source: int, layer: int, l
 
 
 @helper
-def _of_outputs(grid: _Grid, values: Pointer, channel: int) -> Any:
+def _of_outputs(grid: _Grid, values: Pointer, channel: int) -> Lanes:
     """The weight or bias at `values` of a task's output, or of each of its outputs."""
     return load(values, 0, grid.outputs - channel) if grid.by_channel != 0 else broadcast(values, 0)
 

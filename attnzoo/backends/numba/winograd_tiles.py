@@ -4,14 +4,14 @@ The points 0, ±0.625, ±1.5 and ∞ keep float32 errors within about twice thos
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from attnzoo.backends.numba.compiler import helper, never_inline, routine
 from attnzoo.backends.numba.launch import Pointer
 from attnzoo.backends.numba.matmul import Matrix
-from attnzoo.backends.numba.simd import LANES, load, registers, shift, store, where, widen, zeros
+from attnzoo.backends.numba.simd import LANES, Lanes, Registers, load, registers, shift, store, where, widen, zeros
 
 SIDE, POSITIONS = 6, 36
 
@@ -166,14 +166,14 @@ def _locate(image: Image, tile: int) -> tuple[int, int, int]:
 
 
 @helper
-def _pixel(image: Image, at: int, lanes: int) -> Any:
+def _pixel(image: Image, at: int, lanes: int) -> Lanes:
     value = load(image.data, at, lanes)
     # Not `> 0`: torch's ReLU passes the gradient where its result is NaN.
     return where(load(image.mask, at, lanes) == 0.0, 0.0, value) if image.masked else value
 
 
 @helper
-def _input_1d(v: Any, at: int, step: int) -> None:
+def _input_1d(v: Registers, at: int, step: int) -> None:
     d0, d1, d2, d3, d4, d5 = (
         v[at],
         v[at + step],
@@ -191,7 +191,7 @@ def _input_1d(v: Any, at: int, step: int) -> None:
 
 
 @helper
-def _output_1d(v: Any, at: int, step: int) -> None:
+def _output_1d(v: Registers, at: int, step: int) -> None:
     sum_a, difference_a = v[at + step] + v[at + 2 * step], v[at + step] - v[at + 2 * step]
     sum_b, difference_b = v[at + 3 * step] + v[at + 4 * step], v[at + 3 * step] - v[at + 4 * step]
     v[at] += sum_a + sum_b
@@ -201,7 +201,7 @@ def _output_1d(v: Any, at: int, step: int) -> None:
 
 
 @helper
-def _grad_1d(v: Any, at: int, step: int) -> None:
+def _grad_1d(v: Registers, at: int, step: int) -> None:
     """The transpose of `_output_1d`."""
     g0, g1, g2, g3 = v[at], v[at + step], v[at + 2 * step], v[at + 3 * step]
     even_a, odd_a = g0 + _A * _A * g2, _A * (g1 + _A * _A * g3)
