@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import flop_registry
 
 from attnzoo import registry
 from attnzoo.blocks.base import Block, positive_int, positive_number
 from attnzoo.compat import tree_leaves
 from attnzoo.ops import dispatch
 from attnzoo.ops.layout import CHANNELS_LAST, dense
-from attnzoo.profiling import measure
+from attnzoo.profiling import measure, products
+from attnzoo.profiling.counter import CostCounter
 from attnzoo.profiling.timings import Timing, Timings
 from attnzoo.registry import BlockSpec
 from attnzoo.tracing.inputs import as_inputs, guess_inputs, is_shape
@@ -139,7 +139,7 @@ class _Run:
         if last:
             _to_channels_last(module)
         x = dense(torch.empty_like(as_inputs(module, case.shape).args[0], device=device), last)
-        macs = dry_run(module, [as_inputs(module, x)], _ProductCounter, "")[0].macs
+        macs = dry_run(module, [as_inputs(module, x)], lambda: CostCounter(products.RULES), "")[0].macs
         function: Callable[[Tensor], Any] = torch.compile(module, dynamic=False) if timing.compiled else module
         if mixed:
             # Weights that autocast had cached would be freed under a CUDA graph.
@@ -208,22 +208,6 @@ def _inputs(like: Tensor, gradient: bool) -> list[Tensor]:
         return [like.zero_()]
     count = min(measure.cache_bytes(like.device) // like.nbytes + 1, _MOST_INPUTS)
     return [torch.randn_like(like).requires_grad_(gradient) for _ in range(count)]
-
-
-class _ProductCounter(Observer):
-    """Counts products by torch's formulas, since timing must work where fvcore is not installed."""
-
-    runs_attention = True
-
-    def __init__(self) -> None:
-        self.macs = 0
-
-    def knows(self, operator: Any) -> bool:
-        return False
-
-    def operator(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        if formula := flop_registry.get(operator.overloadpacket):
-            self.macs += formula(*args, **kwargs, out_val=output) // 2
 
 
 def _build(subject: Subject, shape: Shape, options: dict[str, Any], **factory: Any) -> nn.Module:

@@ -1,74 +1,55 @@
 """Count a model's parameters and arithmetic."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from attnzoo.blocks import Block, Ghost
-from attnzoo.compat import tree_leaves
 from attnzoo.injection.attachment import CHILD
 from attnzoo.injection.paths import lineage, within
 from attnzoo.profiling import operators
 from attnzoo.profiling.cost import Cost, Profile
+from attnzoo.profiling.counter import CostCounter
 from attnzoo.profiling.packed import packed_parameters
 from attnzoo.tracing.inputs import Inputs, as_inputs, guess_inputs
-from attnzoo.tracing.operators import Observer
 from attnzoo.tracing.run import dry_run
 from attnzoo.tracing.shadow import unwrap
 
 _REMEDY = "Give the input that it takes: a shape such as (1, 3, 224, 224), or example tensors."
 
 
-class _Counter(Observer):
-    def __init__(self) -> None:
-        self.costs: dict[tuple[str, str], Cost] = defaultdict(Cost)
-        self.uncounted: Counter[str] = Counter()
-        self.output_shape: tuple[int, ...] = ()
-        self._stack: list[str] = []
-
-    def enter(self, path: str) -> None:
-        self._stack.append(path)
-
-    def leave(self, path: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-        while self._stack.pop() != path:  # the model caught an error of its own
-            pass
-        if not self._stack:
-            self.output_shape = next((tuple(v.shape) for v in tree_leaves(output) if isinstance(v, Tensor)), ())
-        return output
-
-    def knows(self, operator: Any) -> bool:
-        return operators.has_rule(operator)
-
-    def operator(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        cost = operators.cost_of(operator, args, output)
-        if cost is None:
-            self.uncounted[operators.name_of(operator)] += 1
-        elif cost.flops:
-            self.costs[self._stack[-1] if self._stack else "", operators.family_of(operator)].add(cost)
+def _counter() -> CostCounter:
+    return CostCounter(operators.RULES)
 
 
-def profile(model: nn.Module, /, *inputs: Any, output_size: Sequence[int] | None = None, **kwargs: Any) -> Profile:
+def profile(
+    model: nn.Module, /, *inputs: object, output_size: Sequence[int] | None = None, **kwargs: object
+) -> Profile:
     """Count the parameters, MACs and FLOPs of one forward pass in eval mode.
 
-    The pass runs on a weightless twin, so the model is untouched and any input size costs the same.
+    The pass runs on a copy without weights, so the model is untouched and any input size costs the same.
     A block counts as its paper's equations, whichever fast path would run it.
 
     Args:
+        model: Any module but a TorchScript one.
         *inputs: The model's arguments; a shape stands for a tensor. With none, the input is guessed.
         output_size: (height, width) of the output, in place of an input size, as super-resolution
             papers count. The input is that size divided by the model's scale, rounded down.
         **kwargs: The model's keyword arguments.
+
+    Returns:
+        The totals, and the same by module, by operator, and for host and attention. Operators that have
+        no rule are named in its `uncounted`.
 
     >>> profile(nn.Conv2d(3, 8, 3, padding=1), (1, 3, 10, 10))
     Profile(params=224, macs=21600, flops=43200, elementwise=0, fvcore=21600)
     """
     model = unwrap(model)
     candidates = [as_inputs(model, *inputs, **kwargs)] if inputs or kwargs else guess_inputs(model, batch=1)
-    counter, used = dry_run(model, candidates, _Counter, _REMEDY)
+    counter, used = dry_run(model, candidates, _counter, _REMEDY)
     if output_size is not None:
-        counter, used = dry_run(model, [_for_output(used, counter.output_shape, output_size)], _Counter, _REMEDY)
+        counter, used = dry_run(model, [_for_output(used, counter.output_shape, output_size)], _counter, _REMEDY)
     return _summarise(model, counter, used)
 
 
@@ -82,7 +63,7 @@ def _for_output(inputs: Inputs, output_shape: tuple[int, ...], wanted: Sequence[
     return inputs.map(lambda x: x.new_empty(*x.shape[:2], *size, device="meta") if x is image else x)
 
 
-def _summarise(model: nn.Module, counter: _Counter, inputs: Inputs) -> Profile:
+def _summarise(model: nn.Module, counter: CostCounter, inputs: Inputs) -> Profile:
     modules = dict(model.named_modules())
     attention = {
         path

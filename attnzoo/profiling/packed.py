@@ -3,13 +3,13 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from attnzoo.compat import tree_leaves
 from attnzoo.profiling.cost import Cost
+from attnzoo.tracing.operators import tensors_in
 
 _ELEMENTWISE = {
     "add|mul|sigmoid|hardswish|c?elu|leaky_relu|prelu|relu6|threshold|clamp": 1,
@@ -31,16 +31,16 @@ def packed_parameters(module: nn.Module) -> int:
     return sum(tensor.numel() for tensor in found if isinstance(tensor, Tensor) and id(tensor) not in listed)
 
 
-def quantised_cost(name: str, args: Sequence[Any], output: Tensor) -> Cost | None:
+def quantised_cost(name: str, args: Sequence[object], output: Tensor) -> Cost | None:
     """What the float layer would cost, for an operator in torch's `quantized` namespace. None if it is unknown."""
     base, fused = (name, 0) if name == "leaky_relu" else _FUSED.subn("", name)
     base = re.sub("_(dynamic|fp16|scalar|out)", "", base)
     if base in ("linear", "matmul"):
-        macs = output.numel() * args[0].shape[-1]
+        macs = output.numel() * next(tensors_in(args)).shape[-1]
     elif re.fullmatch("conv(_transpose)?.d", base):
-        packed: Any = next(value for value in args if isinstance(value, torch.ScriptObject))
+        packed = next(value for value in args if isinstance(value, torch.ScriptObject))
         weight, _ = packed.unpack()
-        macs = (args[0] if "transpose" in base else output).numel() * math.prod(weight.shape[1:])
+        macs = (next(tensors_in(args)) if "transpose" in base else output).numel() * math.prod(weight.shape[1:])
     else:
         each = next((count for names, count in _ELEMENTWISE.items() if re.fullmatch(names, base)), None)
         if each is None:
