@@ -18,7 +18,7 @@ def inject(
     exclude: Selector | None = None,
     where: Where = "branch",
     identity: bool = True,
-    example_input: Any = None,
+    example_input: object = None,
     budget: Mapping[str, float] | None = None,
     **options: Any,
 ) -> ModelT:

@@ -11,7 +11,7 @@ import timm
 
 from attnzoo import Candidate
 from attnzoo.comparing.class_folders import read_class_folders
-from attnzoo.comparing.classifiers import data_config, with_classes
+from attnzoo.comparing.classifier_hosts import data_config, with_classes
 from attnzoo.comparing.finetuning import Recipe, Trainer
 from attnzoo.comparing.hosts import Hosts
 from attnzoo.comparing.trials import Trial
@@ -38,7 +38,8 @@ if __name__ == "__main__":
     trainer = Trainer(hosts.plain(), recipe, config, processes.device)
 
     def work(model, trial):
-        rates = {"head": arguments.host_rate, "norms": arguments.host_rate, **trial.settings}
+        rates = {"head": arguments.host_rate, "norms": arguments.host_rate}
+        rates |= {"blocks": trial.settings["lr"]} if trial.settings else {}
         rates |= {"everything": arguments.everything} if arguments.everything else {}
         trainer.fit(model, folders.final.training, rates, trial.seed)
         return trainer.score(model, folders.final.scoring).accuracy
@@ -46,6 +47,6 @@ if __name__ == "__main__":
     print(recipe)
     block = Candidate(arguments.block, R=arguments.R)
     for seed in range(arguments.seeds):
-        for trial in [Trial(Candidate(None), seed), *(Trial(block, seed, {"blocks": lr}) for lr in arguments.rates)]:
+        for trial in [Trial(Candidate(None), seed), *(Trial(block, seed, {"lr": lr}) for lr in arguments.rates)]:
             trial.run(hosts, work)
             print(f"{trial.describe()}: {trial.error or f'{trial.score:.2f}'}", flush=True)

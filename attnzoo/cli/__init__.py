@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -69,5 +69,5 @@ def _one_line(error: Exception) -> str:
     return " ".join(f"{error if explained else f'{type(error).__name__}: {error}'}".split())
 
 
-def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     note(f"warning: {' '.join(str(message).split())}")

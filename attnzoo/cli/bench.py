@@ -1,7 +1,7 @@
 """attnzoo bench"""
 
 import copy
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -40,17 +40,20 @@ def bench(
 
     Example: attnzoo bench se cbam timm:cbam --input 8,256,56,56 --save times.png
     """
+    from torch import nn
+
     import attnzoo
-    from attnzoo.cli.models import is_block, maybe_inject, open_model, site_choice
-    from attnzoo.utils import plotting
+    from attnzoo.cli.injection import maybe_inject, site_choice
+    from attnzoo.cli.models import is_block, open_model
 
     layout = common.output_format(format, as_json)
-    for path in save or ():
-        plotting.check_output(path, also=plotting.DATA_SUFFIXES)
+    common.check_saves(save)
     block_options = parse_options(options, R=R, budget=budget)
     choice = site_choice(targets, exclude, where, (shapes or [])[:1])
-    subjects: dict[str, Any] = {name: name if is_block(name) else open_model(name, model_options) for name in names}
-    models = {name: subject for name, subject in subjects.items() if not is_block(name)}
+    subjects: dict[str, str | nn.Module] = {
+        name: name if is_block(name) else open_model(name, model_options) for name in names
+    }
+    models = {name: subject for name, subject in subjects.items() if not isinstance(subject, str)}
     if not models and (block or model_options or targets or exclude or where != "branch"):
         raise ValueError(
             "--inject, --model-option, --target, --exclude and --where need a model; these are all blocks."

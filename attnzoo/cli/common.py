@@ -5,15 +5,17 @@ import contextlib
 import importlib
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
 import typer
 
 from attnzoo.utils.messages import unknown
 from attnzoo.utils.tables import Format, printable
+
+_Choice = TypeVar("_Choice", bound=str)
 
 
 def parse_budget(text: str) -> dict[str, float]:
@@ -111,13 +113,27 @@ def note(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
-def output_format(format: str, as_json: bool) -> Any:
+def one_of(kind: str, text: str, choices: Sequence[_Choice]) -> _Choice:
+    """`text`, as the choice that it spells."""
+    if text not in choices:
+        raise ValueError(unknown(kind, text, choices))
+    return choices[choices.index(text)]
+
+
+def output_format(format: str, as_json: bool) -> Format:
     """The checked format. --json is short for --format json."""
-    if format not in get_args(Format):
-        raise ValueError(unknown("format", format, get_args(Format)))
+    checked: Format = one_of("format", format, get_args(Format))
     if as_json and format not in ("table", "json"):
         raise ValueError(f"--json and --format {format} ask for different things. Give one.")
-    return "json" if as_json else format
+    return "json" if as_json else checked
+
+
+def check_saves(paths: Iterable[Path] | None) -> None:
+    """Raise now, before a long run, if --save could not write one of its files."""
+    from attnzoo.utils import plotting
+
+    for path in paths or ():
+        plotting.check_output(path, also=plotting.DATA_SUFFIXES)
 
 
 def split_commas(text: str) -> list[str]:
@@ -136,7 +152,7 @@ def parse_shapes(texts: Iterable[str] | None) -> tuple[tuple[int, ...], ...]:
     return tuple(parse_shape(text) for text in texts or ())
 
 
-def parse_options(pairs: Iterable[str] | None, **named: Any) -> dict[str, Any]:
+def parse_options(pairs: Iterable[str] | None, **named: object) -> dict[str, Any]:
     """KEY=VALUE pairs, with Python literals as values, joined by those `named` options that are set."""
     options = {name: value for name, value in named.items() if value is not None}
     for pair in pairs or ():

@@ -8,6 +8,7 @@ import typer
 
 from attnzoo.cli import common
 from attnzoo.cli.common import note, parse_options, parse_ratio, parse_shape, split_commas
+from attnzoo.utils.tables import Format
 
 if TYPE_CHECKING:
     from torch import nn
@@ -60,19 +61,18 @@ def compare(
     Example: attnzoo compare resnet18.a1_in1k --pretrained --data pets --blocks se,cbam,rema --save blocks.png
     """
     from attnzoo import sr
-    from attnzoo.cli.models import block_spec, open_model
+    from attnzoo.cli.injection import block_spec
+    from attnzoo.cli.models import open_model
     from attnzoo.comparing.api import as_seeds
     from attnzoo.comparing.candidates import as_candidates, grid
     from attnzoo.comparing.costs import Metering
     from attnzoo.comparing.hosts import Hosts
     from attnzoo.comparing.study import Study
     from attnzoo.comparing.upscalers import compare_upscalers, own_network
-    from attnzoo.utils import plotting
     from attnzoo.utils.processes import Processes
 
     layout = common.output_format(format, as_json)
-    for path in save or ():
-        plotting.check_output(path, also=plotting.DATA_SUFFIXES)
+    common.check_saves(save)
     recipe = parse_options(settings, steps=steps, batch_size=batch_size, size=size)
     if not data and (val or recipe or out):
         raise ValueError("--val, --steps, --batch-size, --size, --set and --out describe training. Add --data.")
@@ -113,7 +113,7 @@ def _is_classifier(model: "nn.Module", shape: tuple[int, ...] | None, size: int 
     """Whether the model gives a row of scores for each image."""
     import torch
 
-    from attnzoo.comparing.finetuning import input_channels, logits_of
+    from attnzoo.comparing.classifier_hosts import input_channels, logits_of
     from attnzoo.profiling.budget import count_on
     from attnzoo.sr.pretrained import Pretrained
     from attnzoo.sr.upscalers import evaluating, like_weights
@@ -126,7 +126,7 @@ def _is_classifier(model: "nn.Module", shape: tuple[int, ...] | None, size: int 
         return logits_of(model(like_weights(torch.zeros(used), model))).ndim == 2
 
 
-def _show(result: "Comparison", layout: Any, paths: list[Path]) -> None:
+def _show(result: "Comparison", layout: Format, paths: list[Path]) -> None:
     print(result if layout == "table" else result.table(layout))
     if layout not in ("table", "json") and result.summary():
         note(result.summary())

@@ -43,7 +43,8 @@ def evaluate(
     Example: attnzoo eval bicubic --data Set5 --data Set14 --scale 4
     """
     from attnzoo import sr
-    from attnzoo.cli.models import injection, maybe_inject, open_upscaler, site_choice
+    from attnzoo.cli.injection import injection, maybe_inject, site_choice
+    from attnzoo.cli.models import open_upscaler
     from attnzoo.sr.evaluation import evaluate_sets
 
     layout = common.output_format(format, as_json)

@@ -48,7 +48,8 @@ def maps(
     import numpy as np
 
     import attnzoo
-    from attnzoo.cli.models import maybe_inject, open_model, site_choice
+    from attnzoo.cli.injection import maybe_inject, site_choice
+    from attnzoo.cli.models import open_model
     from attnzoo.maps.plots import plot_maps
     from attnzoo.sr import images
     from attnzoo.utils import plotting
@@ -61,7 +62,8 @@ def maps(
         raise ValueError(f"{save} is the input and would be overwritten. Choose another name.")
     network = open_model(model, model_options, load=load, trained=True)
     shown, x = _prepare(network, pixels, shape)
-    choice = site_choice(targets, exclude, where, None) | {"example_input": tuple(x.shape)}
+    choice = site_choice(targets, exclude, where, None)
+    choice["example_input"] = tuple(x.shape)
     maybe_inject(network, block, choice, ({"identity": False} if block else {}) | common.parse_options(options, R=R))
     if block or (load is None and not Path(model).is_file() and ":" not in model):
         note("warning: these blocks are untrained. Give a checkpoint, or --load a file from attnzoo.save.")

@@ -5,18 +5,15 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 import attnzoo
 from attnzoo import sr
-from attnzoo.cli.common import import_user_module, note, parse_options, parse_shapes
+from attnzoo.cli.common import import_user_module, parse_options
 from attnzoo.injection.persistence import lacks_host
 from attnzoo.integrations import spandrel
-from attnzoo.profiling.budget import fit_budget
-from attnzoo.registry import BlockSpec
 from attnzoo.sr import checkpoints
 from attnzoo.sr.upscalers import as_upscaler
 from attnzoo.tracing.shadow import weightless_copy
@@ -72,46 +69,6 @@ def is_block(name: str) -> bool:
     return name.startswith("timm:") or name in attnzoo.list_blocks()
 
 
-def block_spec(text: str) -> BlockSpec:
-    """A block's name, or the list that "se+ca" stands for."""
-    return text if "+" not in text or text in attnzoo.list_blocks() else [name.strip() for name in text.split("+")]
-
-
-def site_choice(targets: list[str] | None, exclude: list[str] | None, where: str, shapes: list[str] | None) -> Any:
-    """The arguments of `inject` and `find_sites` that say where blocks go."""
-    example = parse_shapes(shapes) or None
-    return {"targets": targets or None, "exclude": exclude or None, "where": where, "example_input": example}
-
-
-def maybe_inject(
-    model: nn.Module, block: str | None, choice: dict[str, Any], options: dict[str, Any]
-) -> dict[str, Any]:
-    """Inject if a block is named, and return its options with the R that a budget picked.
-
-    Without a block, no option that belongs to one may be set.
-    """
-    if not injection(block, choice, options):
-        return options
-    if "budget" in options:
-        options = dict(options)
-        options |= fit_budget(model, block_spec(str(block)), options.pop("budget"), **choice, **options)
-        if "R" in options:
-            note(f"The budget allows R={options['R']:g}.")
-    attnzoo.inject(model, block_spec(str(block)), **choice, **options)
-    return options
-
-
-def injection(block: str | None, choice: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    """The keywords of `inject`, or none if no block is named."""
-    if block is not None:
-        return choice | options
-    if options or choice["targets"] or choice["exclude"] or choice["where"] != "branch":
-        raise ValueError(
-            "-R, --budget, --option, --target, --exclude and --where describe an injection. Add --inject BLOCK."
-        )
-    return {}
-
-
 def _load(model: nn.Module, path: Path) -> None:
     if checkpoints.is_checkpoint(path):
         sr.load_model(path, model)
@@ -119,7 +76,7 @@ def _load(model: nn.Module, path: Path) -> None:
         attnzoo.load(model, path)
 
 
-def _factory(name: str, pretrained: bool) -> tuple[Callable[..., Any], bool]:
+def _factory(name: str, pretrained: bool) -> tuple[Callable[..., nn.Module], bool]:
     """What builds the model, and whether that is the user's code or file."""
     if name in sr.list_models():
         return functools.partial(sr.create_model, name), False

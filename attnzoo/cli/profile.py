@@ -1,6 +1,6 @@
 """attnzoo profile"""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
@@ -9,7 +9,7 @@ from attnzoo.cli.common import note, parse_options, parse_shape, parse_shapes
 from attnzoo.utils.tables import Column, Table, count, to_json
 
 if TYPE_CHECKING:
-    from attnzoo.profiling.cost import Profile
+    from attnzoo.profiling.cost import Breakdown, Profile
 
 _LEGEND = (
     "MACs: multiply-accumulates in convolutions and matrix products. FLOPs: 2 × MACs + elementwise.\n"
@@ -42,7 +42,9 @@ def profile(
     Example: attnzoo profile resnet50 --inject rema -R 1.2 --input 1,3,224,224
     """
     import attnzoo
-    from attnzoo.cli.models import maybe_inject, open_model, site_choice
+    from attnzoo.cli.injection import maybe_inject, site_choice
+    from attnzoo.cli.models import open_model
+    from attnzoo.profiling.cost import Breakdown
 
     layout = common.output_format(format, as_json)
     choice, block_options = site_choice(targets, exclude, where, shapes), parse_options(options, R=R, budget=budget)
@@ -58,7 +60,7 @@ def profile(
         extra = {"inject": block, "options": block_options, "baseline": baseline.to_dict(depth)} if block else {}
         print(to_json({"model": model, **result.to_dict(depth), **extra}))
         return
-    split: Any = by
+    split: Breakdown = common.one_of("breakdown", by, get_args(Breakdown))
     breakdown = (
         result.table(split, depth, layout) if block is None else _beside(baseline, result, split, depth).render(layout)
     )
@@ -71,7 +73,7 @@ def profile(
     print(_LEGEND)
 
 
-def _beside(before: "Profile", after: "Profile", by: Any, depth: int) -> Table:
+def _beside(before: "Profile", after: "Profile", by: "Breakdown", depth: int) -> Table:
     earlier = {row[by]: row for row in before.rows(by, depth)}
     figures = {"params": "Params", "macs": "MACs", "flops": "FLOPs"}
     rows = [

@@ -36,7 +36,8 @@ def sites(
     Example: attnzoo sites maxvit_tiny_tf_224 --inject rema --target "stages.0"
     """
     import attnzoo
-    from attnzoo.cli.models import block_spec, open_model, site_choice
+    from attnzoo.cli.injection import block_spec, site_choice
+    from attnzoo.cli.models import open_model
 
     layout = output_format(format, as_json)
     choice = site_choice(targets, exclude, where, shapes)

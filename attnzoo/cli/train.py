@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -57,7 +57,8 @@ def train(
     import torch
 
     from attnzoo import sr
-    from attnzoo.cli.models import block_spec, injection, is_factory, open_model, site_choice
+    from attnzoo.cli.injection import block_spec, injection, site_choice
+    from attnzoo.cli.models import is_factory, open_model
 
     # R belongs to the injected block if there is one, and otherwise to the network's own.
     block_options = parse_options(options, R=R if block else None, budget=budget)
@@ -67,7 +68,6 @@ def train(
     if is_factory(name):
         torch.manual_seed(changes.get("seed", 0))
         network, model_options = open_model(name, model_options), None
-    folders: dict[str, Any] = {"low_res": low_res, "val": val, "val_low_res": val_low_res}
     result = sr.train(
         network,
         data,
@@ -79,7 +79,9 @@ def train(
         resume=resume,
         device=device,
         workers=workers,
-        **folders,
+        low_res=low_res,
+        val=val,
+        val_low_res=val_low_res,
         **changes,
     )
     if os.environ.get("RANK", "0") == "0":

@@ -34,7 +34,8 @@ def upscale(
     Example: attnzoo upscale runs/first/best.safetensors photo.jpg large.png
     """
     from attnzoo import sr
-    from attnzoo.cli.models import maybe_inject, open_upscaler, site_choice
+    from attnzoo.cli.injection import maybe_inject, site_choice
+    from attnzoo.cli.models import open_upscaler
 
     network = open_upscaler(model, scale, device, load)
     maybe_inject(network, block, site_choice(targets, exclude, where, None), common.parse_options(options, R=R))

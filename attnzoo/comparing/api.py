@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from attnzoo.blocks.base import flag, positive_int, positive_number
+from attnzoo.blocks.options import flag, positive_int, positive_number
 from attnzoo.comparing.candidates import PLAIN, Candidate, Entries, as_candidates
 from attnzoo.comparing.comparison import Comparison, Metric
 from attnzoo.comparing.costs import Metering
@@ -18,6 +18,7 @@ from attnzoo.utils import storage
 from attnzoo.utils.processes import Processes
 
 Score = Callable[[Any, int], float]
+"""Takes a model, of whichever class `build` returns, and a seed."""
 
 _REMEDY = "Choose another folder. If a change in the scoring cannot change a score, pass check_score=False."
 
@@ -31,14 +32,14 @@ def compare(
     higher_is_better: bool = True,
     baselines: Mapping[str, Score] | None = None,
     out: storage.StrPath | None = None,
-    settings: Any = None,
+    settings: object = None,
     check_score: bool = True,
-    example_input: Any = None,
+    example_input: object = None,
     device: str | None = None,
     mode: str = "inference",
     seconds: float = 0.5,
     progress: bool = True,
-    **options: Any,
+    **options: object,
 ) -> Comparison:
     """Train and score a model with each of `blocks` and without, and say which of them beat the baseline.
 
@@ -47,8 +48,8 @@ def compare(
 
     Args:
         build: Returns the model without attention. Each trial gets a copy.
-        blocks: The candidates: blocks or lists of blocks as `inject` takes them, or `Candidate`s with options
-            and placement of their own. A mapping gives them names.
+        blocks: The candidates: blocks or lists of blocks as `inject` takes them, or a `Candidate` with options
+            and placement of its own. A mapping gives them names.
         score: `score(model, seed)` trains the model and returns a number. A trial that raises, or whose score
             is not finite, is marked, and the rest go on. Without `score`, only costs are compared.
         seeds: How many, or which.
@@ -62,7 +63,11 @@ def compare(
         device: Where to time the models. `score` puts its model wherever it likes.
         mode: What to time, "inference" or "training".
         seconds: Time to spend on each timing, or 0 for none.
+        progress: Whether to report each trial on standard error.
         **options: Keywords of `inject` for all the candidates that take them, such as `targets` or `budget`.
+
+    Returns:
+        A row for each baseline and candidate, with its scores, costs and verdict. Print it for a table.
     """
     metric = Metric(higher_is_better=flag("higher_is_better", higher_is_better))
     candidates, seeds = as_candidates(blocks, example_input=example_input, **options), as_seeds(seeds)
@@ -82,7 +87,7 @@ def compare(
         return scorers[trial.settings["baseline"]](model, trial.seed)
 
     for row in rows:
-        row.plan(seeds, baseline=row.name if row.is_baseline else PLAIN.name)
+        row.plan(seeds, {"baseline": row.name if row.is_baseline else PLAIN.name})
     study.run([trial for row in rows for trial in row.trials], work)
     return study.report(rows, metric)
 

@@ -6,33 +6,20 @@ import re
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-import timm.data
-import torch
 from torch import nn
 
 from attnzoo.comparing.candidates import Candidate
 from attnzoo.comparing.class_folders import ClassFolders, read_class_folders
+from attnzoo.comparing.classifier_hosts import BLOCKS, PARTS, data_config, parameter_groups, with_classes
 from attnzoo.comparing.comparison import Comparison, Metric, Result
 from attnzoo.comparing.costs import Metering
-from attnzoo.comparing.finetuning import (
-    BLOCKS,
-    PARTS,
-    Recipe,
-    Trainer,
-    head_of,
-    input_channels,
-    logits_of,
-    parameter_groups,
-)
+from attnzoo.comparing.finetuning import Recipe, Trainer
 from attnzoo.comparing.hosts import Hosts
 from attnzoo.comparing.study import Study
-from attnzoo.comparing.trials import Trial
+from attnzoo.comparing.trials import Settings, Trial
 from attnzoo.injection import persistence
 from attnzoo.injection.lifecycle import injected
-from attnzoo.profiling.count import profile
-from attnzoo.sr.upscalers import evaluating, like_weights
 from attnzoo.utils import storage
 from attnzoo.utils.processes import Processes
 from attnzoo.utils.tables import to_json
@@ -41,7 +28,6 @@ _ACCURACY = Metric("accuracy", "Accuracy", decimals=1)
 _BASELINES = {"head": "head only", "norms": "head and norms", "everything": "everything"}
 # At its default R, REMA costs several times as much as a classifier.
 _CEILING = {"macs": 0.25}
-_STRIDE = 32
 
 
 def compare_classifiers(
@@ -51,7 +37,7 @@ def compare_classifiers(
     *,
     pretrained: bool,
     seeds: Sequence[int],
-    settings: Mapping[str, Any],
+    settings: Mapping[str, object],
     metering: Metering,
     processes: Processes,
     val: storage.StrPath | None = None,
@@ -63,10 +49,11 @@ def compare_classifiers(
         raise ValueError(f"train={recipe.train} would leave the rest of the model random. Add --pretrained.")
     folders = read_class_folders(data, val, processes)
     hosts = Hosts(lambda: with_classes(build(), len(folders.classes)))
-    size = recipe.size or (metering.example_input[-1] if metering.example_input else None)
+    given = metering.example_input if isinstance(metering.example_input, Sequence) else ()
+    size = recipe.size or (given[-1] if given else None)
     config = data_config(hosts.plain(), size, folders)
     recipe = recipe.resolve(len(folders.final.training), config["input_size"][-1], processes.device)
-    shape = metering.example_input or (1, *config["input_size"])
+    shape = given or (1, *config["input_size"])
     study = Study(hosts, dataclasses.replace(metering, example_input=shape, ceiling=_CEILING), processes)
     # The rates, and what is trained with a block, are in each trial's settings.
     fixed = {name: value for name, value in vars(recipe).items() if name not in ("lr", "train")}
@@ -91,49 +78,6 @@ def compare_classifiers(
     return comparison
 
 
-def with_classes(model: nn.Module, count: int) -> nn.Module:
-    """`model`, with a new head if its own has another number of classes."""
-    if injected(model):
-        raise ValueError("The model already has injected blocks, so it cannot be the baseline. Give it without them.")
-    layer = _last_layer(head_of(model))
-    if layer is not None and len(layer.weight) == count:
-        return model
-    if hasattr(model, "reset_classifier"):
-        model.reset_classifier(count)  # type: ignore[operator]
-    elif layer is not None:
-        for name, weight in list(layer.named_parameters()):
-            setattr(layer, name, nn.Parameter(weight.new_empty(count, *weight.shape[1:])))
-        setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", count)
-        layer.reset_parameters()
-    if (layer := _last_layer(head_of(model))) is not None:
-        for weight in layer.parameters():  # or its random answers would disturb the host in the first steps
-            weight.data *= 0.01
-    return model
-
-
-def data_config(model: nn.Module, size: int | None, folders: ClassFolders) -> dict[str, Any]:
-    """The keywords of timm's transforms. Small images are enlarged to twice their size at most, if the model allows."""
-    config = timm.data.resolve_data_config({}, model=model)
-    channels, own = input_channels(model), size or profile(model).input_shapes[0][-1]
-    smaller = _STRIDE * math.ceil(2 * folders.typical_side() / _STRIDE)
-    if channels != len(config["mean"]):
-        config |= {key: (sum(config[key]) / len(config[key]),) * channels for key in ("mean", "std")}
-    for side in [smaller, own] if size is None and smaller < own else [own]:
-        try:
-            with evaluating(model):
-                found = logits_of(model(like_weights(torch.zeros(2, channels, side, side), model))).shape
-        except (RuntimeError, AssertionError, ValueError) as error:
-            if side == own:
-                raise ValueError(
-                    f"The model fails on images of {side} pixels ({error}). Give another --size."
-                ) from error
-        else:
-            break
-    if found != (2, len(folders.classes)):
-        raise ValueError(f"The model must give a score for each of {len(folders.classes)} classes, not {found[1:]}.")
-    return config | {"input_size": (channels, side, side)}
-
-
 def choose(rows: Sequence[Result], validation_images: int) -> Result | None:
     """The best baseline on the validation images, unless a block is ahead there by more than a standard error."""
     able = [row for row in rows if row.file and _best_trial(row)]
@@ -148,10 +92,6 @@ def choose(rows: Sequence[Result], validation_images: int) -> Result | None:
     needed = accuracy(baseline) if baseline else 0.0
     needed += math.sqrt(needed * (100 - needed) / validation_images)
     return max((row for row in able if accuracy(row) > needed), key=accuracy, default=baseline)
-
-
-def _last_layer(head: nn.Module) -> nn.Linear | nn.Conv2d | None:
-    return next((layer for layer in reversed(list(head.modules())) if isinstance(layer, nn.Linear | nn.Conv2d)), None)
 
 
 def _best_trial(row: Result) -> Trial | None:
@@ -178,7 +118,7 @@ def _search(
         return accuracy
 
     def plan(row: Result, own: Sequence[str], kept: dict[str, float]) -> list[Trial]:
-        settings = [{"lr": lr, "rates": kept | dict.fromkeys(own, lr), "images": "validation"} for lr in recipe.lr]
+        settings = [Settings(lr=lr, rates=kept | dict.fromkeys(own, lr), images="validation") for lr in recipe.lr]
         row.search = [] if row.error else [Trial(row.candidate, seed, each) for each in settings]
         return row.search
 
@@ -214,7 +154,7 @@ def _train(study: Study, rows: Sequence[Result], folders: ClassFolders, trainer:
 
     for row in rows:
         if best := _best_trial(row):
-            row.plan(seeds, **best.settings | {"images": "test"})
+            row.plan(seeds, {**best.settings, "images": "test"})
         elif row.search:
             row.error = f"Every learning rate failed: {row.search[0].error}"
     trials = [trial for row in rows for trial in row.trials]
@@ -233,7 +173,7 @@ def _save(model: nn.Module, path: Path) -> None:
     storage.write(path, "injection", description | {"sites": []}, state)
 
 
-def _keep(source: Path, target: Path, about: dict[str, Any]) -> None:
+def _keep(source: Path, target: Path, about: Mapping[str, object]) -> None:
     if source.exists():  # machines that share no folder have only the models that they trained
         with storage.atomic(target) as temporary:
             shutil.copyfile(source, temporary)

@@ -15,7 +15,8 @@ from attnzoo.comparing.candidates import Candidate
 from attnzoo.comparing.costs import Costs
 from attnzoo.comparing.intervals import Interval, Verdict
 from attnzoo.comparing.plots import plot_costs, plot_scores
-from attnzoo.comparing.trials import Trial
+from attnzoo.comparing.trials import Settings, Trial
+from attnzoo.profiling.machine import Machine
 from attnzoo.profiling.report import Report, milliseconds
 from attnzoo.registry import label
 from attnzoo.utils import storage
@@ -54,16 +55,18 @@ class Result:
     search: list[Trial] = field(default_factory=list)
     """The trials that chose its learning rate."""
     error: str | None = None
+    """Why the block could not be injected, or why a trial failed."""
     difference: float | None = None
     """Its score less the strongest baseline's, seed by seed."""
     interval: Interval | None = None
+    """Where the true difference lies. All the rows' intervals hold at once, 95 times in 100."""
     verdict: Verdict | None = None
     file: Path | None = None
     """For a classifier, the first seed's trained model."""
 
-    def plan(self, seeds: Sequence[int], **settings: Any) -> list[Trial]:
+    def plan(self, seeds: Sequence[int], settings: Settings | None = None) -> list[Trial]:
         """Give the row a trial for each seed, unless it has already failed."""
-        self.trials = [] if self.error else [Trial(self.candidate, seed, settings) for seed in seeds]
+        self.trials = [] if self.error else [Trial(self.candidate, seed, settings or {}) for seed in seeds]
         return self.trials
 
     @property
@@ -81,19 +84,23 @@ class Result:
 
     @property
     def score(self) -> float | None:
+        """The mean over the seeds."""
         return statistics.fmean(self.scores.values()) if self.scores else None
 
     @property
     def sd(self) -> float | None:
+        """The standard deviation over the seeds."""
         return statistics.stdev(self.scores.values()) if len(self.scores) > 1 else None
 
 
 @dataclass(repr=False)
 class Comparison(Report):
-    """The baselines, then the candidates in the order given. `comparison["se"]` is one row."""
+    """What `attnzoo.compare` found. Print it for a table and a verdict. `comparison["se"]` is one row."""
 
     rows: list[Result]
-    machine: dict[str, Any]
+    """The baselines, then the candidates in the order given."""
+    machine: Machine
+    """The device and versions that the costs are from."""
     metric: Metric | None = None
     """None if only costs were compared."""
     chosen: Result | None = None
@@ -144,11 +151,13 @@ class Comparison(Report):
         return f"Nothing beats {against}. {method}"
 
     def caption(self) -> str:
+        """What was timed, and on which device and versions, in one line."""
         shape = self.machine["input"].replace("x", " × ")
         return f"{self.machine['mode'].capitalize()} on {shape}. {super().caption()}"
 
     def to_dict(self) -> dict[str, Any]:
-        found: dict[str, Any] = {"machine": self.machine, "results": [self._plain(row) for row in self.rows]}
+        """`machine`, `results` and the verdict, as JSON would hold them."""
+        found: dict[str, object] = {"machine": self.machine, "results": [self._plain(row) for row in self.rows]}
         if self.metric:
             named = {"baseline": self.baseline, "winner": self.winner, "chosen": self.chosen}
             found |= {key: row and row.name for key, row in named.items()}
@@ -192,7 +201,7 @@ class Comparison(Report):
         for row, gain in zip(judged, gains, strict=True):
             row.verdict, row.interval = gain.verdict(), gain if sign > 0 else Interval(-gain.high, -gain.low)
 
-    def _plain(self, row: Result) -> dict[str, Any]:
+    def _plain(self, row: Result) -> dict[str, object]:
         block = row.candidate.block
         found = {"name": row.name, "block": block and label(block), **dataclasses.asdict(row.costs)}
         if self.metric:

@@ -5,7 +5,6 @@ import dataclasses
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 
@@ -42,7 +41,7 @@ class Costs:
 class Metering:
     """How costs are measured."""
 
-    example_input: Any = None
+    example_input: object = None
     mode: str = "inference"
     seconds: float = 0.5
     """0 for no timing."""
@@ -74,7 +73,7 @@ class Meter:
         )
         # `benchmark` feeds a model one tensor.
         is_timed = self._metering.seconds and len(cost.input_shapes) == 1 and len(cost.input_shapes[0]) > 1
-        return dataclasses.replace(counts, **self._times(candidate)) if is_timed else counts
+        return self._timed(candidate, counts) if is_timed else counts
 
     def _count(self, candidate: Candidate) -> Profile:
         return budget.count_on(
@@ -97,7 +96,7 @@ class Meter:
                 return candidate.sized(**budget.widest(candidate.block, cost_with, self.host, ceiling))
         return candidate
 
-    def _times(self, candidate: Candidate) -> dict[str, Any]:
+    def _timed(self, candidate: Candidate, counts: Costs) -> Costs:
         subjects = {"host": self._hosts.plain()}
         if candidate.block:
             subjects["candidate"] = self._hosts.model(candidate)
@@ -109,4 +108,6 @@ class Meter:
         if after.error:
             raise MemoryError(after.error)
         added = after.median_ms - before.median_ms if after.median_ms and before.median_ms else None
-        return {"median_ms": after.median_ms, "iqr_ms": after.iqr_ms, "added_ms": added, "peak_bytes": after.peak_bytes}
+        return dataclasses.replace(
+            counts, median_ms=after.median_ms, iqr_ms=after.iqr_ms, added_ms=added, peak_bytes=after.peak_bytes
+        )

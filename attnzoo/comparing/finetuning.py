@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,19 +16,14 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import flag, positive_int, positive_number
+from attnzoo.blocks.options import flag, one_of, positive_int, positive_number
 from attnzoo.comparing.class_folders import Example
-from attnzoo.compat import tree_leaves
-from attnzoo.injection import backbone
+from attnzoo.comparing.classifier_hosts import PARTS, DataConfig, logits_of, parameter_groups
 from attnzoo.injection.guard import hold_statistics
 from attnzoo.sr import images
 from attnzoo.sr.upscalers import like_weights
 from attnzoo.utils.devices import free_bytes
-from attnzoo.utils.messages import unknown
-
-PARTS = ("head", "norms", "everything")
-"""How much of a host can be trained. Each includes those before it."""
-BLOCKS = "blocks"
+from attnzoo.utils.messages import check_settings
 
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16}
 _WARM_UP = 0.1
@@ -57,14 +52,10 @@ class Recipe:
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Recipe":
         """The checked recipe. `lr` may be one number."""
-        names = [field.name for field in dataclasses.fields(cls)]
-        for name in settings:
-            if name not in names:
-                raise TypeError(unknown("setting", name, names))
+        check_settings(settings, vars(cls()))
         recipe = cls(**settings)
-        for name, choices in {"train": PARTS, "precision": ("auto", *_PRECISIONS)}.items():
-            if getattr(recipe, name) not in choices:
-                raise ValueError(unknown(name, getattr(recipe, name), choices))
+        one_of("train", recipe.train, PARTS)
+        one_of("precision", recipe.precision, ("auto", *_PRECISIONS))
         for name in settings.keys() & {"steps", "batch_size", "size"}:
             positive_int(name, settings[name])
         for name in ("frozen_statistics", "flip"):
@@ -88,45 +79,10 @@ class Scores(NamedTuple):
     loss: float
 
 
-def head_of(model: nn.Module) -> nn.Module:
-    """The layers that give the classes' scores."""
-    if hasattr(model, "get_classifier"):
-        found = model.get_classifier()  # type: ignore[operator]
-        return nn.ModuleList(found) if isinstance(found, tuple) else found
-    layers = [
-        layer
-        for path, layer in model.named_modules()
-        if isinstance(layer, nn.Linear | nn.Conv2d) and not backbone.is_attention(f"{path}.")
-    ]
-    if not layers:
-        raise ValueError(f"{type(model).__name__} has no linear layer to serve as its head. Give it get_classifier().")
-    return layers[-1]
-
-
-def input_channels(model: nn.Module) -> int:
-    return next((layer.in_channels for layer in model.modules() if isinstance(layer, nn.Conv2d)), 3)
-
-
-def parameter_groups(model: nn.Module) -> dict[str, list[nn.Parameter]]:
-    """The blocks' parameters, and those that each of `PARTS` adds to the one before."""
-    head = set(head_of(model).parameters())
-    norms = {weight for layer in model.modules() if _is_norm(layer) for weight in layer.parameters(recurse=False)}
-    groups: dict[str, list[nn.Parameter]] = {name: [] for name in (*PARTS, BLOCKS)}
-    for name, weight in model.named_parameters():
-        part = "head" if weight in head else "norms" if weight in norms else "everything"
-        groups[BLOCKS if backbone.is_attention(name) else part].append(weight)
-    return groups
-
-
-def logits_of(output: Any) -> Tensor:
-    """Some models also return auxiliary scores, or wrap them."""
-    return next(leaf for leaf in tree_leaves(getattr(output, "logits", output)) if isinstance(leaf, Tensor))
-
-
 class Trainer:
-    """Trains and scores variants of `host` by one resolved recipe. `config` is timm's description of the input."""
+    """Trains and scores variants of `host` by one resolved recipe."""
 
-    def __init__(self, host: nn.Module, recipe: Recipe, config: dict[str, Any], device: torch.device) -> None:
+    def __init__(self, host: nn.Module, recipe: Recipe, config: DataConfig, device: torch.device) -> None:
         self._recipe, self._device = recipe, device
         self._format = _fastest_format(host, config["input_size"])
         self._mode = "L" if config["input_size"][0] == 1 else "RGB"
@@ -184,7 +140,9 @@ class Trainer:
         for indices in torch.utils.data.BatchSampler(order, size, drop_last=True):
             yield [examples[index] for index in indices]
 
-    def _forward(self, model: nn.Module, batch: Sequence[Example], transform: Any) -> tuple[Tensor, Tensor]:
+    def _forward(
+        self, model: nn.Module, batch: Sequence[Example], transform: Callable[[Image.Image], Tensor]
+    ) -> tuple[Tensor, Tensor]:
         with ThreadPoolExecutor(8) as pool:
             is_decoded = all(example.digest in self._decoded for example in batch)
             pictures = list((map if is_decoded else pool.map)(self._picture, batch))
@@ -221,7 +179,3 @@ def _has_bf16(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}  # a recent call
     return device.type == "cpu" and bool(capabilities.get("avx512_bf16"))
-
-
-def _is_norm(layer: nn.Module) -> bool:
-    return any("Norm" in kind.__name__ for kind in type(layer).__mro__)

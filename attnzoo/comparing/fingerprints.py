@@ -15,7 +15,6 @@ import sysconfig
 import types
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -32,7 +31,7 @@ _OPEN = (nn.Module, data.Dataset, data.DataLoader, data.Sampler, argparse.Namesp
 _TRANSFORMS = ("torchvision.transforms.", "timm.data.")
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     """A short hash of `value`, and of the user's code and objects that it leads to."""
     hashed = hashlib.sha256()
     for piece in _pieces(value, {}):
@@ -50,7 +49,7 @@ def model_digest(model: nn.Module) -> str:
     return digest([layers, code, model.state_dict(), [weight.requires_grad for weight in model.parameters()]])
 
 
-def function_digests(name: str, function: Callable[..., Any]) -> dict[str, str]:
+def function_digests(name: str, function: Callable[..., object]) -> dict[str, str]:
     """A hash for `function`'s code, and one for each variable that it reads, so that a change can be named.
 
     A list that is empty now is taken for a log, and is not checked.
@@ -63,7 +62,7 @@ def function_digests(name: str, function: Callable[..., Any]) -> dict[str, str]:
     }
 
 
-def _pieces(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
+def _pieces(value: object, seen: dict[int, object]) -> Iterator[object]:
     if value is None or isinstance(value, str | bytes | numbers.Number | range | enum.Enum | torch.dtype):
         yield value
     elif isinstance(value, os.PathLike):
@@ -87,7 +86,7 @@ def _pieces(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
             del seen[id(value)]
 
 
-def _parts(value: Any) -> list[Any]:
+def _parts(value: object) -> list[object]:
     if isinstance(value, Mapping):
         return list(value.items())
     if isinstance(value, list | tuple):
@@ -117,11 +116,11 @@ def _parts(value: Any) -> list[Any]:
     return [kind, getattr(value, "__wrapped__", None)]
 
 
-def _is_member(key: str, value: Any) -> bool:
+def _is_member(key: str, value: object) -> bool:
     return isinstance(value, types.FunctionType) or not key.startswith("_")
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, str | numbers.Number)
 
 
@@ -133,7 +132,7 @@ def _is_users(module: str | None) -> bool:
     return not (getattr(sys.modules.get(package), "__file__", None) or "").startswith(_INSTALLED)
 
 
-def _variables(function: types.FunctionType) -> dict[str, Any]:
+def _variables(function: types.FunctionType) -> dict[str, object]:
     """The global and enclosing variables that `function` names."""
     scope = function.__globals__
     found = {name: scope[name] for name in _global_names(function.__code__) if name in scope}

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from attnzoo.comparing.fingerprints import UNCHECKED, digest
 from attnzoo.utils import storage
@@ -14,20 +14,22 @@ FORMAT_VERSION = 1
 _HEADER = "comparison.json"
 
 
+class _Header(TypedDict):
+    format_version: int
+    kind: str
+    id: str
+    facts: dict[str, object]
+
+
 class Store:
     def __init__(self, path: Path, id: str) -> None:
         self.path, self._id = path, id
 
     @classmethod
-    def open(cls, path: storage.StrPath, facts: Mapping[str, Any], remedy: str) -> "Store":
+    def open(cls, path: storage.StrPath, facts: Mapping[str, object], remedy: str) -> "Store":
         """A new store, or the one at `path` if it was made with the same `facts`."""
         folder, now = Path(path), json.loads(to_json(facts))
-        header: dict[str, Any] = {
-            "format_version": FORMAT_VERSION,
-            "kind": "comparison",
-            "id": digest(now),
-            "facts": {},
-        }
+        header = _Header(format_version=FORMAT_VERSION, kind="comparison", id=digest(now), facts={})
         if folder.exists() and not folder.is_dir():
             raise FileExistsError(f"{folder} is a file. Give a folder for the comparison.")
         if (folder / _HEADER).exists():
@@ -50,20 +52,20 @@ class Store:
         path = self.file(kind, key)
         return _read(path, "Delete it to run that work again.") if path.exists() else None
 
-    def put(self, kind: str, key: str, record: Mapping[str, Any]) -> None:
+    def put(self, kind: str, key: str, record: Mapping[str, object]) -> None:
         path = self.file(kind, key)
         path.parent.mkdir(parents=True, exist_ok=True)
         storage.write_text(path, to_json(record))
 
 
-def _read(path: Path, remedy: str) -> dict[str, Any]:
+def _read(path: Path, remedy: str) -> Any:
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path} is damaged ({error}). {remedy}") from None
 
 
-def _require_same(header: dict[str, Any], now: dict[str, Any], folder: Path, remedy: str) -> None:
+def _require_same(header: _Header, now: Mapping[str, object], folder: Path, remedy: str) -> None:
     if header["format_version"] > FORMAT_VERSION:
         raise ValueError(f"{folder} was written by a newer attnzoo. Upgrade attnzoo.")
     for name, before in header["facts"].items():

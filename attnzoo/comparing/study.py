@@ -4,7 +4,7 @@ import dataclasses
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import attnzoo
 from attnzoo.comparing.candidates import PLAIN, Candidate
@@ -13,12 +13,17 @@ from attnzoo.comparing.costs import Costs, Meter, Metering
 from attnzoo.comparing.fingerprints import digest, model_digest
 from attnzoo.comparing.hosts import Hosts, seeded
 from attnzoo.comparing.store import Store
-from attnzoo.comparing.trials import Trial, Work, candidate_key, describe_error
-from attnzoo.profiling import measure
+from attnzoo.comparing.trials import Outcome, Trial, Work, candidate_key, describe_error
+from attnzoo.profiling.machine import Machine, describe
 from attnzoo.utils import storage
 from attnzoo.utils.processes import Processes
 from attnzoo.utils.progress import progress_bar, track
 from attnzoo.utils.tables import printable
+
+
+class _Measured(NamedTuple):
+    costs: Costs
+    error: str | None = None
 
 
 class Study:
@@ -29,9 +34,9 @@ class Study:
         self.store: Store | None = None
         self._metering, self._progress = metering, progress
         self._meter = Meter(hosts, metering, processes.device)
-        self._machine: dict[str, Any] = {}
+        self._machine = describe(processes.device)
 
-    def facts(self, **own: Any) -> dict[str, Any]:
+    def facts(self, **own: object) -> dict[str, object]:
         """All that must be the same for two trials to belong together."""
         facts = {**own, "the model": model_digest(self.hosts.plain()), "attnzoo's version": attnzoo.__version__}
         for other in self.processes.meet(lambda: facts):
@@ -40,7 +45,7 @@ class Study:
         return facts
 
     def keep_in(
-        self, path: storage.StrPath | None, facts: Mapping[str, Any], remedy: str = "Choose another folder."
+        self, path: storage.StrPath | None, facts: Mapping[str, object], remedy: str = "Choose another folder."
     ) -> Path:
         """Store the work in `path`, or in a folder under runs/ that the same facts will find again."""
         folder = Path("runs", f"compare-{digest(facts)[:8]}") if path is None else Path(path)
@@ -56,15 +61,15 @@ class Study:
         """A row with the costs of each baseline and candidate. One that the host cannot take is marked."""
         self._machine, found = self.processes.from_main(lambda: self._measure([PLAIN, *candidates]))
         plain, *others = found
-        rows = [Result(baseline, Costs(**plain)) for baseline in baselines]
-        for candidate, costs in zip(candidates, others, strict=True):
-            if "error" in costs:
-                rows.append(Result(candidate, Costs(), error=costs["error"]))
+        rows = [Result(baseline, dataclasses.replace(plain.costs)) for baseline in baselines]
+        for candidate, (costs, error) in zip(candidates, others, strict=True):
+            if error is not None:
+                rows.append(Result(candidate, costs, error=error))
                 continue
-            sized = candidate.sized(**({} if costs["R"] is None else {"R": costs["R"]}))
-            if "R" in sized.options and "R" not in candidate.options:
-                sized.name += f" R={costs['R']:g}"
-            rows.append(Result(sized, Costs(**costs)))
+            sized = candidate.sized() if costs.R is None else candidate.sized(R=costs.R)
+            if costs.R is not None and "R" not in candidate.options:
+                sized.name += f" R={costs.R:g}"
+            rows.append(Result(sized, costs))
         if all(row.error for row in rows[len(baselines) :]):
             raise ValueError(rows[len(baselines)].error)
         return rows
@@ -84,58 +89,60 @@ class Study:
         count, rank = self.processes.count, self.processes.rank
         mine = [index for turn, index in enumerate(waiting) if (turn + turn // count) % count == rank]
 
-        def run_mine() -> dict[int, dict[str, Any]]:
+        def run_mine() -> dict[int, Outcome]:
             with self.processes.apart(), progress_bar(self._progress and self.processes.is_main) as bar:
                 for index in bar.track(mine, description=label):
                     self._run(trials[index], keys[index], work, f"{label}, {index + 1} of {len(trials)}")
             return {index: trials[index].outcome() for index in mine}
 
         for index, outcome in (stored | self._shared(run_mine)).items():
-            vars(trials[index]).update(outcome)
+            trials[index].restore(outcome)
 
     def report(self, rows: list[Result], metric: Metric | None = None) -> Comparison:
         return Comparison(rows, self._machine, metric)
 
-    def _shared(self, work: Callable[[], dict[int, dict[str, Any]]]) -> dict[int, dict[str, Any]]:
+    def _shared(self, work: Callable[[], dict[int, Outcome]]) -> dict[int, Outcome]:
         return {index: outcome for share in self.processes.meet(work) for index, outcome in share.items()}
 
     def _stored(
         self, trials: Sequence[Trial], keys: Sequence[str], is_kept: Callable[[Trial], bool] | None
-    ) -> dict[int, dict[str, Any]]:
+    ) -> dict[int, Outcome]:
         found = {}
         for index, (trial, key) in enumerate(zip(trials, keys, strict=True)):
             record = self.store and self.store.get("trials", key)
             if record and record.get("score") is not None and (is_kept is None or is_kept(trial)):
-                found[index] = {name: record.get(name) for name in trial.outcome()}
+                found[index] = Outcome._make(map(record.get, Outcome._fields))
         return found
 
     def _run(self, trial: Trial, key: str, work: Work, heading: str) -> None:
         trial.run(self.hosts, work)
         if self.store:
             record = {"name": trial.candidate.name, "seed": trial.seed, "settings": trial.settings}
-            self.store.put("trials", key, record | trial.outcome())
+            self.store.put("trials", key, record | trial.outcome()._asdict())
         if self._progress:
             outcome = f"failed. {trial.error}" if trial.score is None else f"{trial.score:.4g} in {trial.seconds:.0f} s"
             print(printable(f"{heading} ({trial.describe()}): {outcome}"), file=sys.stderr)
 
-    def _measure(self, candidates: Sequence[Candidate]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    def _measure(self, candidates: Sequence[Candidate]) -> tuple[Machine, list[_Measured]]:
+        machine = describe(self.processes.device)
         with seeded(0):
-            shape = "x".join(map(str, next(iter(self._meter.host.input_shapes), ())))
-            machine = {**measure.describe(self.processes.device), "input": shape, "mode": self._metering.mode}
+            machine["input"] = "x".join(map(str, next(iter(self._meter.host.input_shapes), ())))
+            machine["mode"] = self._metering.mode
             found = [self._costs(candidate, machine) for candidate in track(candidates, "Costs", self._progress)]
-        return {**machine, "triton": measure.describe(self.processes.device)["triton"]}, found
+        machine["triton"] = describe(self.processes.device)["triton"]
+        return machine, found
 
-    def _costs(self, candidate: Candidate, machine: dict[str, Any]) -> dict[str, Any]:
+    def _costs(self, candidate: Candidate, machine: Machine) -> _Measured:
         metering = dataclasses.replace(self._metering, example_input=self._meter.host.input_shapes)
         key = digest([candidate_key(candidate), metering, machine])
         if self.store and (stored := self.store.get("costs", key)):
-            return stored
+            return _Measured(Costs(**stored))
         try:
-            costs = dataclasses.asdict(self._meter.costs(candidate))
+            costs = self._meter.costs(candidate)
         except Exception as error:
             if candidate.block is None:
                 raise
-            return {"error": describe_error(error)}
+            return _Measured(Costs(), describe_error(error))
         if self.store:
-            self.store.put("costs", key, costs)
-        return costs
+            self.store.put("costs", key, dataclasses.asdict(costs))
+        return _Measured(costs)

@@ -5,7 +5,7 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple, SupportsFloat, TypedDict
 
 from torch import nn
 
@@ -15,12 +15,34 @@ from attnzoo.comparing.fingerprints import digest
 from attnzoo.comparing.hosts import Hosts, seeded
 
 
+class Settings(TypedDict, total=False):
+    """What sets a trial apart from others of its candidate and seed."""
+
+    baseline: str
+    """Whose `score` function trains it."""
+    lr: float
+    """The rate that is being searched, or that the search chose."""
+    rates: dict[str, float]
+    """The rate of each group of parameters that is trained."""
+    images: str
+    """Which it is scored on: "validation" or "test"."""
+
+
+class Outcome(NamedTuple):
+    """What running adds to a trial."""
+
+    score: float | None
+    notes: dict[str, float]
+    seconds: float | None
+    error: str | None
+    traceback: str | None
+
+
 @dataclass
 class Trial:
     candidate: Candidate
     seed: int
-    settings: dict[str, Any] = field(default_factory=dict)
-    """What else sets it apart from the comparison's other trials, such as a learning rate."""
+    settings: Settings = field(default_factory=lambda: Settings())
     score: float | None = None
     notes: dict[str, float] = field(default_factory=dict)
     """Other figures of its run, such as the loss."""
@@ -31,8 +53,11 @@ class Trial:
     def key(self) -> str:
         return digest([candidate_key(self.candidate), self.seed, self.settings])
 
-    def outcome(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("score", "notes", "seconds", "error", "traceback")}
+    def outcome(self) -> Outcome:
+        return Outcome(self.score, self.notes, self.seconds, self.error, self.traceback)
+
+    def restore(self, outcome: Outcome) -> None:
+        self.score, self.notes, self.seconds, self.error, self.traceback = outcome
 
     def describe(self) -> str:
         shown = [f"{key} {value:g}" for key, value in self.settings.items() if isinstance(value, float)]
@@ -53,7 +78,7 @@ class Trial:
 Work = Callable[[nn.Module, Trial], float]
 
 
-def candidate_key(candidate: Candidate) -> Any:
+def candidate_key(candidate: Candidate) -> object:
     """What a candidate is, whatever it is called. A name stands for the code that is registered under it now."""
     # An example input only shows where the sites are, and is often random.
     return _resolved(candidate.block), sorted(item for item in candidate.options.items() if item[0] != "example_input")
@@ -65,14 +90,14 @@ def describe_error(error: Exception) -> str:
     return text if is_explained else f"{type(error).__name__}: {text}".removesuffix(": ")
 
 
-def _resolved(block: Any) -> Any:
+def _resolved(block: object) -> object:
     if isinstance(block, list | tuple):
         return list(map(_resolved, block))
     return registry.resolve(block) if isinstance(block, str) else block
 
 
-def _as_score(value: Any) -> float:
-    if not hasattr(value, "__float__"):
+def _as_score(value: object) -> float:
+    if not isinstance(value, SupportsFloat):
         raise TypeError(f"score must return a number, got {type(value).__name__}.")
     if not math.isfinite(score := float(value)):
         raise FloatingPointError(f"The score is {score}.")

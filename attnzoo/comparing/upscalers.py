@@ -28,7 +28,7 @@ def own_network(name: str, options: Mapping[str, Any]) -> Hosts:
     """One of our networks, which are built around their blocks."""
 
     def rebuild(host: nn.Module, candidate: Candidate) -> nn.Module:
-        keywords: dict[str, Any] = {**options, **candidate.options, "attention": candidate.block}
+        keywords = {**options, **candidate.options, "attention": candidate.block}
         keywords.pop("example_input", None)
         is_weightless = next(host.parameters()).is_meta
         with torch.device("meta" if is_weightless else "cpu"):
@@ -63,8 +63,10 @@ def compare_upscalers(
 
     def work(model: nn.Module, trial: Trial) -> float:
         with tempfile.TemporaryDirectory() as folder:
-            options: dict[str, Any] = {"val": val, "device": str(processes.device), "progress": False}
-            return sr.train(model, data, folder, recipe=recipe, seed=trial.seed, **options).psnr
+            device = str(processes.device)
+            return sr.train(
+                model, data, folder, recipe=recipe, seed=trial.seed, val=val, device=device, progress=False
+            ).psnr
 
     study.run([trial for row in rows for trial in row.plan(seeds)], work)
     return study.report(rows, _PSNR)

@@ -1,6 +1,6 @@
 """Draw attention maps: spatial ones over the image, channel ones as a chart."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
@@ -8,6 +8,9 @@ from torch import Tensor
 from attnzoo.maps.recording import Maps
 from attnzoo.utils import plotting, storage
 from attnzoo.utils.tables import printable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 def plot_maps(maps: Maps, image: np.ndarray, path: storage.StrPath) -> None:
@@ -24,7 +27,7 @@ def plot_maps(maps: Maps, image: np.ndarray, path: storage.StrPath) -> None:
                 axes.set_axis_off()
 
 
-def _draw(axes: Any, name: str, gate: Tensor, image: np.ndarray) -> None:
+def _draw(axes: "Axes", name: str, gate: Tensor, image: np.ndarray) -> None:
     if gate.ndim != 3 and gate[0].numel() > 1:
         axes.plot(gate.mean(0).flatten().numpy(), color=plotting.COLOURS[0])
         axes.set(title=name, xlabel="Position", ylabel="Gate")

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,12 +15,19 @@ from attnzoo.tracing.shadow import unwrap
 Maps = dict[str, dict[str, Tensor]]
 
 
-def attention_maps(model: nn.Module, /, *args: Any, **kwargs: Any) -> Maps:
-    """Run the model once in eval mode and return `{block's path: {gate's name: its values}}`.
+def attention_maps(model: nn.Module, /, *args: object, **kwargs: object) -> Maps:
+    """Run the model once in eval mode, and record the gates: the tensors that its blocks multiply by.
 
-    These are the tensors that the blocks multiply by: N × C × 1 × 1 for a channel gate, N × 1 × H × W
-    for a spatial one, and so on, with as many axes as the site's map or grid has.
     In blocks from elsewhere, the sigmoid layers count as gates.
+
+    Args:
+        model: A model with injected blocks, or with attnzoo's blocks written into it.
+        *args: The model's arguments.
+        **kwargs: The model's keyword arguments.
+
+    Returns:
+        The gates by their block's path, and then by name. A channel gate is N × C × 1 × 1, a spatial one
+        N × 1 × H × W, and so on, with as many axes as the block's input has. A gate's second call is `name#2`.
 
     >>> from attnzoo import CBAM
     >>> maps = attention_maps(nn.Sequential(CBAM(8)), torch.randn(1, 8, 5, 6))
@@ -31,7 +37,7 @@ def attention_maps(model: nn.Module, /, *args: Any, **kwargs: Any) -> Maps:
     model = unwrap(model)
     maps: Maps = {}
 
-    def record(block: str, name: str, module: nn.Module, inputs: Any, output: Tensor) -> None:
+    def record(block: str, name: str, module: nn.Module, inputs: object, output: Tensor) -> None:
         gates = maps.setdefault(block, {})
         calls = sum(key.partition("#")[0] == name for key in gates)
         gates[f"{name}#{calls + 1}" if calls else name] = output.detach().clone()

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from attnzoo import registry
-from attnzoo.blocks.base import positive_number
+from attnzoo.blocks.options import positive_number
 from attnzoo.injection.inject import SkippedSitesWarning, inject
 from attnzoo.profiling.cost import Profile
 from attnzoo.profiling.count import profile
@@ -27,7 +27,7 @@ _RATIOS = [float(f"{figures}e{power}") for power in range(-6, 1) for figures in 
 _WIDEST_BY_MACS = 4.0
 
 
-def check_budget(budget: Budget, options: Mapping[str, Any]) -> None:
+def check_budget(budget: Budget, options: Mapping[str, object]) -> None:
     """Raise unless `budget` maps costs to shares, and is free to choose R."""
     if not isinstance(budget, Mapping) or not budget:
         raise TypeError(f'budget takes shares of the host\'s cost, such as {{"macs": 0.25}}; got {budget!r}.')
@@ -47,12 +47,12 @@ def fits(cost: Profile, host: Profile, budget: Budget) -> bool:
     return all(_added(cost, host, name) <= share * getattr(host, name) for name, share in budget.items())
 
 
-def count_on(model: nn.Module, example_input: Any) -> Profile:
+def count_on(model: nn.Module, example_input: object) -> Profile:
     """`profile`, for an input in the form that `inject` takes."""
     return profile(model) if example_input is None else profile(model, example_input)
 
 
-def needs_weights(model: nn.Module, example_input: Any) -> bool:
+def needs_weights(model: nn.Module, example_input: object) -> bool:
     """Whether the model can be counted only by a real run, because it branches on values or is quantised."""
     try:
         count_on(weightless_copy(model), example_input)

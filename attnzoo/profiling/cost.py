@@ -22,6 +22,7 @@ class Cost:
     """Counts for one forward pass of the whole batch."""
 
     params: int = 0
+    """Parameters, trained or frozen. Shared ones count once."""
     macs: int = 0
     """Multiply-accumulates in convolutions and matrix products."""
     elementwise: int = 0
@@ -41,25 +42,34 @@ class Cost:
         self.fvcore += other.fvcore
 
     def figures(self) -> dict[str, int]:
+        """The five counts by name."""
         return {column.key: getattr(self, column.key) for column in COST_COLUMNS}
 
 
 @dataclass(kw_only=True, repr=False)
 class Profile(Cost):
-    """A model's totals, and the same split three ways."""
+    """What `attnzoo.profile` counted: a model's totals, and the same split three ways. Print it for a table."""
 
     input_shapes: list[tuple[int, ...]]
+    """The shape of each tensor that the model was given."""
     uncounted: dict[str, int]
     """Operators that the totals leave out, with the number of calls."""
     by_module: dict[str, Cost]
     """Each module with everything inside it."""
     by_operator: dict[str, Cost]
+    """By the operator's name in torch, such as "linear". These have no parameters."""
     host: Cost
+    """All that is not `attention`."""
     attention: Cost
     """Injected blocks, and attnzoo blocks written into the model. Ghost counts as host unless injected."""
 
     def rows(self, by: Breakdown = "module", depth: int | None = 1) -> list[dict[str, Any]]:
-        """One breakdown, then the total with what it leaves out. `depth` limits how far down modules are listed."""
+        """One breakdown, then the total with what it leaves out.
+
+        Args:
+            by: "module", "operator", or "part" for host and attention.
+            depth: How many levels of modules to list, or None for all.
+        """
         if by not in get_args(Breakdown):
             raise ValueError(unknown("breakdown", by, get_args(Breakdown)))
         if by == "module":
@@ -95,7 +105,7 @@ class Profile(Cost):
         }
 
     def __repr__(self) -> str:
-        shown: dict[str, Any] = {**self.figures(), **({"uncounted": self.uncounted} if self.uncounted else {})}
+        shown: dict[str, object] = {**self.figures(), **({"uncounted": self.uncounted} if self.uncounted else {})}
         return f"Profile({', '.join(f'{name}={value}' for name, value in shown.items())})"
 
     def __str__(self) -> str:

@@ -1,44 +1,18 @@
-"""Time one step, and weigh its memory."""
+"""Time one step, and the machine's rates that bound it."""
 
 import contextlib
 import functools
-import itertools
-import platform
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
 
-import attnzoo
-from attnzoo import compat
-from attnzoo.utils.devices import free_bytes
-
-Step = Callable[[], Any]
+Step = Callable[[], object]
 
 # A burst is timed as a whole, so that the clock and the wait for the device cost little.
 _BURST_SECONDS = 2e-3
-
-
-@contextlib.contextmanager
-def memory_limit(device: torch.device) -> Iterator[None]:
-    """Make running out of CPU memory an error. Linux would promise the memory, then kill the process."""
-    process = psutil.Process()
-    if device.type != "cpu" or not hasattr(psutil, "RLIMIT_DATA"):
-        yield
-        return
-    soft, hard = process.rlimit(psutil.RLIMIT_DATA)
-    limit = process.memory_info().data + int(0.9 * free_bytes(device))
-    process.rlimit(psutil.RLIMIT_DATA, (limit if soft == psutil.RLIM_INFINITY else min(soft, limit), hard))
-    try:
-        yield
-    finally:
-        process.rlimit(psutil.RLIMIT_DATA, (soft, hard))
 
 
 def time_bursts(step: Step, device: torch.device, seconds: float) -> list[float]:
@@ -122,32 +96,6 @@ def float32_precision(tf32: bool) -> Iterator[None]:
             setting.fp32_precision = precision
 
 
-def peak_bytes(step: Step, device: torch.device) -> int | None:
-    """The most memory that tensors made by `step` hold at once. MPS keeps no such record."""
-    if device.type == "cuda":
-        before = torch.cuda.memory_allocated(device)
-        torch.cuda.reset_peak_memory_stats(device)
-        step()
-        return torch.cuda.max_memory_allocated(device) - before
-    if device.type != "cpu":
-        return None
-    return max(itertools.accumulate(compat.cpu_allocations(step), initial=0))
-
-
-def saved_bytes(module: nn.Module, forward: Step) -> int:
-    """The memory that `forward` keeps for backward, the input included and the weights not."""
-    storages = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        forward()
-    own = {tensor.untyped_storage().data_ptr() for tensor in (*module.parameters(), *module.buffers())}
-    return sum(storage.nbytes() for address, storage in storages.items() if address not in own)
-
-
 @functools.cache
 def copy_rate(device: torch.device, size: int) -> float:
     """Bytes a second, read plus written, when copying `size` bytes. A CPU's caches make it depend on the size."""
@@ -170,36 +118,3 @@ def product_rate(device: torch.device, dtype: torch.dtype, tf32: bool) -> float:
     steps = (lambda: a @ b, lambda: F.conv2d(image, kernel))
     with float32_precision(tf32):
         return 2 * size**3 / min(min(time_bursts(step, device, 0.1)) for step in steps for _ in range(2))
-
-
-def describe(device: torch.device) -> dict[str, Any]:
-    """The hardware and versions that a figure belongs to."""
-    return {
-        "device": _name_of(device),
-        "device_type": device.type,
-        "threads": torch.get_num_threads(),
-        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
-        "system": platform.system(),
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "cuda": torch.version.cuda if device.type == "cuda" else None,
-        "hip": torch.version.hip if device.type == "cuda" else None,
-        "triton": getattr(sys.modules.get("triton"), "__version__", None) if device.type == "cuda" else None,
-        "attnzoo": attnzoo.__version__,
-    }
-
-
-def _name_of(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    if device.type == "mps":
-        return f"{torch.backends.mps.get_name()} GPU" if torch.backends.mps.is_available() else "Apple GPU"
-    return _processor() if device.type == "cpu" else device.type.upper()
-
-
-def _processor() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()

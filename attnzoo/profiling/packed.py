@@ -39,7 +39,7 @@ def quantised_cost(name: str, args: Sequence[object], output: Tensor) -> Cost | 
         macs = output.numel() * next(tensors_in(args)).shape[-1]
     elif re.fullmatch("conv(_transpose)?.d", base):
         packed = next(value for value in args if isinstance(value, torch.ScriptObject))
-        weight, _ = packed.unpack()
+        weight, _ = packed.unpack()  # type: ignore[attr-defined]
         macs = (next(tensors_in(args)) if "transpose" in base else output).numel() * math.prod(weight.shape[1:])
     else:
         each = next((count for names, count in _ELEMENTWISE.items() if re.fullmatch(names, base)), None)

@@ -4,12 +4,13 @@ import abc
 from pathlib import Path
 from typing import Any
 
+from attnzoo.profiling.machine import Machine
 from attnzoo.utils import plotting, storage
 from attnzoo.utils.tables import Column, Format, Table, to_json
 
 
 class Report(abc.ABC):
-    machine: dict[str, Any]
+    machine: Machine
 
     @abc.abstractmethod
     def to_dict(self) -> dict[str, Any]:
@@ -24,7 +25,11 @@ class Report(abc.ABC):
         """Draw and save."""
 
     def table(self, format: Format = "table") -> str:
-        """As a table, JSON, CSV, Markdown or LaTeX. JSON and CSV include the device and versions."""
+        """As a table, JSON, CSV, Markdown or LaTeX. JSON and CSV include the device and versions.
+
+        Args:
+            format: "table", "json", "csv", "markdown" or "latex".
+        """
         if format == "json":
             return to_json(self.to_dict())
         columns, rows = (table := self._table()).columns, table.rows

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from attnzoo.profiling.machine import Machine
 from attnzoo.profiling.report import Report, milliseconds
 from attnzoo.utils import plotting, storage
 from attnzoo.utils.tables import Column, Table, mebibytes, printable
@@ -41,13 +42,17 @@ class Timing:
     compiled: bool
     median_ms: float | None = None
     iqr_ms: float | None = None
+    """The interquartile range of the times."""
     peak_bytes: int | None = None
+    """The most memory that one call's tensors held at once."""
     saved_bytes: int | None = None
+    """In training, the memory that is kept for backward, without the weights."""
     copy_ms: float | None = None
     """Moving the input and output, and in training their gradients, at the machine's copy rate."""
     product_ms: float | None = None
     """The equations' MACs, tripled in training, at the machine's matrix-product rate."""
     error: str | None = None
+    """"out of memory", if that is why there are no times."""
     backend: str | None = None
     """Whose kernels our blocks ran, or "reference" if none. None for a subject without our blocks."""
 
@@ -59,15 +64,18 @@ class Timing:
 
 @dataclass
 class Timings(Report):
-    """Measurements, and the machine that they are from."""
+    """What `attnzoo.benchmark` measured. Print it for a table, or iterate over its rows."""
 
     rows: list[Timing]
-    machine: dict[str, Any]
+    """One for each subject in each combination of settings."""
+    machine: Machine
+    """The device and the versions."""
 
     def __iter__(self) -> Iterator[Timing]:
         return iter(self.rows)
 
     def to_dict(self) -> dict[str, Any]:
+        """`machine` and `results`, as JSON would hold them."""
         rows = [{**dataclasses.asdict(row), "over_floor": row.over_floor} for row in self.rows]
         return {"machine": self.machine, "results": rows}
 

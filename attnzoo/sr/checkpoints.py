@@ -1,6 +1,7 @@
 """Networks in self-describing files."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,12 @@ _MODEL, _OPTIMISER = "model.", "optimizer."
 
 
 def save_model(model: nn.Module, path: storage.StrPath) -> None:
-    """Write a network, with what rebuilds it and any injected blocks, atomically."""
+    """Write a network, with what rebuilds it and any injected blocks, atomically.
+
+    Args:
+        model: Any module that enlarges RGB in [0, 1], or a spandrel descriptor.
+        path: The safetensors file to write, for `load_model`.
+    """
     network = as_upscaler(model)[0] if spandrel.is_descriptor(model) else unwrap(model)
     write(network, path, describe(network), {}, {})
 
@@ -30,7 +36,11 @@ def save_model(model: nn.Module, path: storage.StrPath) -> None:
 def load_model(path: storage.StrPath, host: nn.Module | None = None) -> nn.Module:
     """The network in a checkpoint of ours, or in any that spandrel opens, on the CPU and in eval mode.
 
-    No code from the file runs. A module of your own cannot be rebuilt, so pass a fresh one as `host`.
+    No code from the file runs.
+
+    Args:
+        path: The checkpoint.
+        host: A fresh module to load into, for a network of your own, which the file cannot rebuild.
     """
     file = Path(path)
     if not file.is_file():
@@ -73,8 +83,8 @@ def pack(network: nn.Module) -> tuple[dict[str, Any] | None, dict[str, Tensor]]:
 def write(
     network: nn.Module,
     path: storage.StrPath,
-    config: dict[str, Any],
-    training: dict[str, Any],
+    config: Mapping[str, object],
+    training: Mapping[str, object],
     optimiser: dict[str, Tensor],
 ) -> None:
     """A checkpoint, with the state of its training run."""

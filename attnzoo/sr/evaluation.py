@@ -13,7 +13,7 @@ from typing import TypedDict
 import numpy as np
 from torch import nn
 
-from attnzoo.blocks.base import positive_int
+from attnzoo.blocks.options import positive_int
 from attnzoo.sr import images, layouts, metrics
 from attnzoo.sr.pairs import Pair, alike, as_rgb, centre, find_pairs
 from attnzoo.sr.tiling import SMALLEST_TILE, default_tile, enlarge
@@ -36,13 +36,15 @@ class ImageScore(TypedDict):
 
 @dataclass(frozen=True)
 class Scores:
-    """The means over those `images` that are `counted`."""
+    """What `evaluate` found. `psnr` and `ssim` are the means over those `images` that are `counted`."""
 
     psnr: float
+    """In decibels."""
     ssim: float
     protocol: str
     scale: int
     images: list[ImageScore]
+    """A dict for each image, with `image`, `psnr`, `ssim` and `counted`."""
 
 
 def evaluate(
@@ -58,9 +60,15 @@ def evaluate(
 
     Args:
         model: Any module that enlarges RGB in [0, 1], or a folder of finished results, which needs `scale`.
+        data: A folder of high-resolution images, or a benchmark set's folder.
         protocol: "y" is the usual one: luma, without a border of `scale` pixels. "y-rounded" is its older
             form. "rgb" is REMA's: RGB, on centre crops of 256 pixels.
         low_res: Ready-made inputs. Without them, images are downscaled as MATLAB does.
+        scale: The factor of enlargement, if the model does not show it.
+        progress: Whether to show a bar on a terminal.
+
+    Returns:
+        The means, and the scores of each image.
     """
     return evaluate_sets(model, [(data, low_res)], protocol, scale, progress)[0]
 

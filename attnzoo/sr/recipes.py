@@ -5,9 +5,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from attnzoo.blocks.base import flag, positive_int, positive_number
+from attnzoo.blocks.options import flag, one_of, positive_int, positive_number
 from attnzoo.sr.metrics import PROTOCOLS
-from attnzoo.utils.messages import unknown
+from attnzoo.utils.messages import check_settings
 
 _CHOICES = {
     "crop": ("random", "center"),
@@ -27,7 +27,10 @@ _ALTERNATIVES = [
 
 @dataclass(frozen=True)
 class Recipe:
-    """Everything that decides a run's result, besides the network and the data. The optimiser is Adam."""
+    """Everything that decides a run's result, besides the network and the data. The optimiser is Adam.
+
+    Set one of each pair: `steps` or `epochs`, `patch` or `output_patch`, `validate_steps` or `validate_epochs`.
+    """
 
     steps: int | None = None
     epochs: int | None = None
@@ -37,28 +40,36 @@ class Recipe:
     patch: int | None = None
     """A patch's side in input pixels."""
     output_patch: int | None = None
+    """A patch's side in output pixels."""
     crop: str = "random"
+    """Where a patch is taken: "random" or "center"."""
     augment: bool = True
     """Flips and quarter turns."""
     loss: str = "l1"
+    """Either "l1" or "l2"."""
     lr: float = 1e-4
+    """The peak learning rate."""
     eps: float = 1e-8
+    """Adam's epsilon."""
     halve_steps: int | None = None
+    """The rate halves after this many steps, again and again."""
     halve_epochs: int | None = None
     """With neither, the rate warms up over the first 5% of the run and falls along a cosine."""
     validate_steps: int | None = None
     validate_epochs: int | None = None
     """Checkpoints are written as often."""
     protocol: str = "y"
+    """How validation is scored, as in `evaluate`."""
     best_by: str = "psnr"
+    """What picks the best checkpoint: "psnr" or "psnr+ssim"."""
     precision: str = "auto"
     """"auto" is fp16 autocast on CUDA, if the network can take it, and otherwise fp32."""
     seed: int = 0
+    """Sets the first weights and the batches."""
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
-            if getattr(self, name) not in choices:
-                raise ValueError(unknown(name, getattr(self, name), choices))
+            one_of(name, getattr(self, name), choices)
         for pair in _ALTERNATIVES:
             given = [positive_int(name, getattr(self, name)) for name in pair if getattr(self, name) is not None]
             if len(given) > 1 or not (given or "halve_steps" in pair):
@@ -70,12 +81,9 @@ class Recipe:
         if type(self.seed) is not int or self.seed < 0:
             raise ValueError(f"seed must be an integer of at least 0, got {self.seed!r}.")
 
-    def override(self, **settings: Any) -> "Recipe":
+    def override(self, **settings: object) -> "Recipe":
         """A copy with some settings changed."""
-        names = [field.name for field in dataclasses.fields(self)]
-        for name in settings:
-            if name not in names:
-                raise TypeError(unknown("setting", name, names))
+        check_settings(settings, vars(self))
         cleared: dict[str, Any] = {name: None for pair in _ALTERNATIVES if settings.keys() & set(pair) for name in pair}
         return dataclasses.replace(self, **{**cleared, **settings})
 
@@ -115,3 +123,4 @@ RECIPES = {
     "quick": Recipe(steps=2000, batch_size=8, patch=32, lr=2e-3, validate_steps=250),
     "finetune": Recipe(steps=2000, batch_size=8, patch=48, lr=1e-4, validate_steps=250),
 }
+"""The recipes by name: the two papers', one for a first try, and one for a trained network."""

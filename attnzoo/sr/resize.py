@@ -4,13 +4,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import positive_int
+from attnzoo.blocks.options import positive_int
 
 _STRIP_PIXELS = 2**19
 
 
 class Bicubic(nn.Module):
-    """Bicubic enlargement, to use wherever a network is expected."""
+    """Bicubic enlargement, to use wherever a network is expected.
+
+    Args:
+        scale: The factor of enlargement.
+    """
 
     def __init__(self, scale: int) -> None:
         super().__init__()
@@ -23,7 +27,15 @@ class Bicubic(nn.Module):
 
 
 def downscale(image: np.ndarray, scale: int) -> np.ndarray:
-    """An 8- or 16-bit H × W × C image, whose sides `scale` divides, made that many times smaller."""
+    """Make an image `scale` times smaller, as MATLAB's bicubic `imresize` does.
+
+    Args:
+        image: H × W × C of uint8 or uint16.
+        scale: The factor, which must divide both sides.
+
+    Returns:
+        An array of the same type.
+    """
     if image.dtype not in (np.uint8, np.uint16) or image.ndim != 3 or image.shape[0] % scale or image.shape[1] % scale:
         raise ValueError(
             f"Expected uint8 or uint16 H × W × C with sides divisible by {scale}, got {image.dtype} {image.shape}."

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from attnzoo.sr.data import Batches
 from attnzoo.sr.evaluation import means, score_pair
 from attnzoo.sr.recipes import Recipe
 from attnzoo.sr.run_folder import RunFolder
+from attnzoo.sr.run_state import Best, RunState
 from attnzoo.sr.splits import Split
 from attnzoo.utils import storage
 from attnzoo.utils.messages import import_extra
@@ -47,7 +49,7 @@ class Run:
         self,
         network: nn.Module,
         config: dict[str, Any],
-        state: dict[str, Any],
+        state: RunState,
         images: Split,
         folder: RunFolder,
         processes: Processes,
@@ -82,12 +84,13 @@ class Run:
         if processes.is_main:
             self.folder.drop_cache()
         best = self.state["best"]
+        assert best is not None
         return TrainingResult(self.folder.best, self.folder.last, steps, best["step"], best["psnr"], best["ssim"])
 
     def _restore(self) -> dict[str, Tensor]:
         description, weights, moments = checkpoints.read_parts(self.folder.last)
         with storage.understanding(self.folder.last):
-            saved = description["training"]
+            saved: RunState = description["training"]
             before = _identity(description["model"], description["injection"], saved)
         now = _identity(self.config, checkpoints.pack(self.network)[0], self.state)
         if saved["data"] is None:
@@ -116,9 +119,8 @@ class Run:
         try:
             self.batches.prepare(self.processes, self.progress)
         except ValueError:
-            if (
-                self.state["step"] == 0 and self.processes.is_main
-            ):  # nothing is lost, and the mended data can start afresh
+            # Nothing is lost, and the mended data can start afresh.
+            if self.state["step"] == 0 and self.processes.is_main:
                 self.folder.drop_cache()
                 self.folder.last.unlink(missing_ok=True)
             raise
@@ -192,7 +194,7 @@ class Run:
             raise self._diverged(f"The network is no longer finite at step {self.state['step']}")
         merit = psnr + ssim * (self.recipe.best_by == "psnr+ssim")
         if self.state["best"] is None or merit > self.state["best"]["merit"]:
-            self.state["best"] = {"step": self.state["step"], "psnr": psnr, "ssim": ssim, "merit": merit}
+            self.state["best"] = Best(step=self.state["step"], psnr=psnr, ssim=ssim, merit=merit)
             if processes.is_main:  # before `last`, so that a resumed run writes it again
                 checkpoints.write(self.network, self.folder.best, self.config, self.state, {})
         self._save_last()
@@ -211,7 +213,9 @@ class Run:
         )
 
 
-def _identity(config: dict[str, Any], injection: dict[str, Any] | None, state: dict[str, Any]) -> dict[str, Any]:
+def _identity(
+    config: Mapping[str, object], injection: Mapping[str, object] | None, state: RunState
+) -> dict[str, object]:
     """All that must not change in a run, as it reads from a file."""
     facts = {**config, "injection": injection and injection["sites"], **state["recipe"]}
     facts |= {"the starting checkpoint": state["start"], "the set of images": state["data"]}

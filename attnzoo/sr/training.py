@@ -17,6 +17,7 @@ from attnzoo.sr.models import create_model, default_recipe, list_models
 from attnzoo.sr.recipes import RECIPES, Recipe
 from attnzoo.sr.run import RULES, Run, TrainingResult
 from attnzoo.sr.run_folder import RunFolder
+from attnzoo.sr.run_state import RunState
 from attnzoo.sr.splits import Folders, file_digest, split
 from attnzoo.sr.upscalers import as_upscaler
 from attnzoo.utils import storage
@@ -40,21 +41,30 @@ def train(
     device: str | None = None,
     workers: int | None = None,
     progress: bool = True,
-    **settings: Any,
+    **settings: object,
 ) -> TrainingResult:
     """Train a network on the images in `data`.
 
     Args:
         name: One of our networks, built with `model_options`; a checkpoint that `load_model` opens; or any
             module that enlarges RGB in [0, 1], which is trained in place.
+        data: A folder of high-resolution images, or "demo" for a first try.
         out: The run's folder, which must be new or empty. The default is a new one under runs/.
-        inject: A block to inject first, with `inject_options` as the keywords of `attnzoo.inject`.
+        model_options: Keywords of `create_model`. Other networks take only `scale`.
+        inject: A block to inject first.
+        inject_options: Keywords of `attnzoo.inject`.
         recipe: "rema", "gran", "quick", "finetune" or a `Recipe`. The default is our network's own, or "finetune".
-        low_res: A folder of ready-made low-resolution twins. Without it they are made as MATLAB would.
+        low_res: A folder of ready-made low-resolution images. Without it they are made as MATLAB would.
         val: Validation images. Without them, every twentieth image (ten at most) is held out.
+        val_low_res: As `low_res`, for `val`.
         resume: Go on from `out`'s last checkpoint. All else must be as it was.
+        device: Where to train. The default is the best available.
         workers: Loading processes. The default is none on the CPU and 4 on a GPU.
+        progress: Whether to show a bar and each validation's scores.
         **settings: Fields of the recipe to change, such as `steps=500`.
+
+    Returns:
+        The paths of the `best` and `last` checkpoints, and the best one's `best_step`, `psnr` and `ssim`.
     """
     options, is_new = model_options or {}, isinstance(name, str) and name in list_models()
     if inject_options and inject is None:
@@ -78,14 +88,20 @@ def train(
     with processes.on_device():
         images = split(Folders(data, low_res, val, val_low_res), scale, plan.protocol, rules, processes)
         plan = plan.resolve(len(images.training), scale)
-        state: dict[str, Any] = {"step": 0, "best": None, "scaler": None, "rules": rules}
-        state["recipe"] = dataclasses.asdict(plan)
-        state["start"] = None if is_new or not isinstance(name, str | Path) else file_digest(Path(name))
+        start = None if is_new or not isinstance(name, str | Path) else file_digest(Path(name))
         torch.manual_seed(plan.seed)
         network = build()
         if inject is not None:
             inject_block(network, inject, **inject_options or {})
-        state["data"] = images.fingerprint(processes, progress)
+        state = RunState(
+            step=0,
+            best=None,
+            scaler=None,
+            rules=rules,
+            recipe=dataclasses.asdict(plan),
+            start=start,
+            data=images.fingerprint(processes, progress),
+        )
         processes.wait()  # until all have seen the folder as it was
         with folder.claimed(resume) if processes.is_main else contextlib.nullcontext():
             run = Run(network, config, state, images, folder, processes, progress)

@@ -39,8 +39,18 @@ def upscale_files(
 ) -> list[Outcome]:
     """Upscale a file, or each image directly in a folder. A file that fails does not stop the rest.
 
-    In a folder each result keeps its name and format, unless `suffix` (such as ".png") sets another.
-    An existing result is replaced only with `overwrite`, and an input never.
+    Args:
+        model: Any module that enlarges RGB in [0, 1].
+        source: An image, or a folder of them.
+        target: The file to write, or a folder, in which each result keeps its name and format.
+        suffix: Another format for the results in a folder, such as ".png".
+        tile: The most input pixels a side that the network sees at once; 0 for the whole image.
+        max_pixels: An input with more pixels than this fails.
+        overwrite: Whether to replace existing results. An input is never replaced.
+        progress: Whether to show a bar on a terminal.
+
+    Returns:
+        For each entry of `source`, its `status` ("written", "skipped" or "failed"), `target` and `message`.
     """
     check_tile(tile or 0)
     jobs, others = _plan(Path(source), Path(target), suffix)

@@ -7,7 +7,7 @@ from types import ModuleType
 
 
 def suggest(given: str, known: Iterable[str]) -> str:
-    """ " Did you mean 'x'?" for the nearest known name, or nothing if none is near."""
+    """A sentence to append that proposes the nearest known name, or nothing if none is near."""
     by_lowercase = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(given.lower(), by_lowercase, n=1, cutoff=0.5)
     return f" Did you mean {by_lowercase[nearest[0]]!r}?" if nearest else ""
@@ -18,6 +18,14 @@ def unknown(kind: str, given: object, known: Iterable[str]) -> str:
     names = list(known)
     choices = f"Choose from: {', '.join(names)}." if names else "There are none."
     return f"Unknown {kind} {given!r}.{suggest(str(given), names)} {choices}"
+
+
+def check_settings(given: Iterable[str], known: Iterable[str]) -> None:
+    """Raise unless each `given` name is a `known` setting."""
+    names = list(known)
+    for name in given:
+        if name not in names:
+            raise TypeError(unknown("setting", name, names))
 
 
 def first_few(names: Iterable[str], count: int = 3) -> str:

@@ -3,10 +3,14 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from attnzoo.utils import storage
 from attnzoo.utils.messages import import_extra
+
+if TYPE_CHECKING:
+    from matplotlib.axis import Axis
+    from matplotlib.figure import Figure
 
 SUFFIXES = (".png", ".pdf", ".svg")
 DATA_SUFFIXES = (".json", ".csv")
@@ -38,7 +42,7 @@ def check_output(path: storage.StrPath, also: tuple[str, ...] = ()) -> None:
 
 
 @contextlib.contextmanager
-def figure(path: storage.StrPath, width: float, height: float) -> Iterator[Any]:
+def figure(path: storage.StrPath, width: float, height: float) -> Iterator["Figure"]:
     """A figure of this many inches, saved to `path` at the end. pyplot's state is not touched."""
     check_output(path)
     with import_extra("matplotlib", "plot").rc_context(_STYLE):
@@ -48,7 +52,7 @@ def figure(path: storage.StrPath, width: float, height: float) -> Iterator[Any]:
             drawing.savefig(temporary, dpi=200)
 
 
-def log_axis(axis: Any) -> None:
+def log_axis(axis: "Axis") -> None:
     """Label a logarithmic axis with plain numbers."""
     ticker = import_extra("matplotlib.ticker", "plot")
     low, high = sorted(axis.get_view_interval())

@@ -63,7 +63,7 @@ class Processes:
         """Like `meet`, for work that only the main process does."""
         return self.meet(lambda: [work()] if self.is_main else [])[0][0]
 
-    def on_device(self) -> contextlib.AbstractContextManager[Any]:
+    def on_device(self) -> contextlib.AbstractContextManager[object]:
         """Make the device the current one, so that pinned memory and kernels leave GPU 0 alone."""
         if self.device.type == "cpu" or self.device.index is None:
             return contextlib.nullcontext()

@@ -62,7 +62,7 @@ def write_text(path: StrPath, text: str) -> None:
         temporary.write_text(text + "\n", encoding="utf-8")
 
 
-def write(path: StrPath, kind: str, description: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+def write(path: StrPath, kind: str, description: Mapping[str, object], tensors: Mapping[str, Tensor]) -> None:
     """Write `tensors` and their `description` atomically."""
     if unfit := [name for name, value in tensors.items() if not isinstance(value, Tensor) or value.is_meta]:
         raise ValueError(f"Cannot save {first_few(unfit)}: safetensors holds only tensors that have values.")

@@ -29,7 +29,7 @@ class Column:
 @dataclass(frozen=True)
 class Table:
     columns: Sequence[Column]
-    rows: Sequence[Mapping[str, Any]]
+    rows: Sequence[Mapping[str, object]]
 
     def render(self, format: Format = "table") -> str:
         """JSON and CSV hold exact values under the columns' keys; the others are rounded for reading."""
@@ -84,7 +84,7 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
-def to_json(value: Any) -> str:
+def to_json(value: object) -> str:
     """Strict JSON: a value that is not finite becomes null."""
     return json.dumps(_finite(value), indent=2, default=str)
 
@@ -105,7 +105,7 @@ def mebibytes(value: float) -> str:
     return f"{value / 2**20:,.1f}"
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -113,7 +113,7 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _inert(value: Any) -> Any:
+def _inert(value: object) -> object:
     """A spreadsheet runs text that starts like a formula, unless a quote comes first."""
     if not isinstance(value, str):
         return value

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
-from attnzoo.profiling.measure import saved_bytes
+from attnzoo.profiling.memory import saved_bytes
 from tests import literal
 from tests.helpers import BLOCKS, EXACT, FORMATS, output_and_gradients, pair, randomise, sample
 

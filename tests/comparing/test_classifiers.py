@@ -11,7 +11,7 @@ from PIL import Image
 import attnzoo
 from attnzoo.cli import main
 from attnzoo.comparing.class_folders import read_class_folders
-from attnzoo.comparing.classifiers import data_config, with_classes
+from attnzoo.comparing.classifier_hosts import data_config, with_classes
 from attnzoo.comparing.finetuning import Trainer
 from attnzoo.utils.processes import Processes
 from tests.helpers import tiny_resnet

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import attnzoo
-from attnzoo.profiling import measure
+from attnzoo.profiling import machine, measure
 from tests.helpers import snapshot, tiny_resnet
 
 QUICK = {"seconds": 0.004, "rounds": 2, "device": "cpu"}
@@ -100,7 +100,7 @@ def test_small_inputs_rotate_out_of_a_gpus_cache(monkeypatch):
 
 
 def test_an_apple_gpu_is_not_captioned_as_a_cpu():
-    caption = attnzoo.Timings([], measure.describe(torch.device("mps"))).caption()
+    caption = attnzoo.Timings([], machine.describe(torch.device("mps"))).caption()
     assert "GPU, MPS" in caption and "threads" not in caption
 
 

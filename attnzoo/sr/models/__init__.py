@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from attnzoo import registry
-from attnzoo.blocks.base import flag
+from attnzoo.blocks.options import flag
 from attnzoo.sr.models.gran import GRAN
 from attnzoo.sr.models.parts import Attention, Network
 from attnzoo.sr.models.rema_srnet import RemaSRNet
@@ -41,10 +41,14 @@ def create_model(name: str, *, scale: int = 4, small: bool = False, **options: A
     """Build a super-resolution network.
 
     Args:
+        name: One of `list_models()`.
         scale: 2, 3, 4 or 8.
         small: Narrow the network until it trains in minutes on a CPU.
         **options: `attention=` any block, or None; the network's own, such as `channels` and
             `blocks`; and the block's, such as `R`.
+
+    Returns:
+        The network, with random weights.
 
     >>> sum(p.numel() for p in create_model("rema_srnet", scale=4, channels=64, R=1.0).parameters())
     5957587

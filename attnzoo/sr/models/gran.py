@@ -5,8 +5,8 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from attnzoo.blocks import Ghost
-from attnzoo.blocks.base import positive_int
 from attnzoo.blocks.layers import conv
+from attnzoo.blocks.options import positive_int
 from attnzoo.sr.models.parts import Attention, Network, centred, stage_factors
 from attnzoo.utils.messages import unknown
 

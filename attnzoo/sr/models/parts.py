@@ -1,5 +1,6 @@
 """What the networks share."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ SCALES = (2, 3, 4, 8)
 
 
 class Network(nn.Module):
-    """Maps N × 3 × H × W in [0, 1] to N × 3 × (scale · H) × (scale · W)."""
+    """A super-resolution network. It maps N × 3 × H × W in [0, 1] to N × 3 × (scale · H) × (scale · W)."""
 
     config: dict[str, Any]
     """The arguments of `create_model` that rebuild it."""
@@ -29,7 +30,7 @@ class Network(nn.Module):
 class Attention:
     """Builds a network's blocks. One that has a `scale` option gets the network's."""
 
-    def __init__(self, block: BlockSpec | None, options: dict[str, Any]) -> None:
+    def __init__(self, block: BlockSpec | None, options: Mapping[str, Any]) -> None:
         if block is None and options:
             raise TypeError(
                 f"{', '.join(options)}: neither an option of the network nor, with no attention, of a block."
@@ -39,8 +40,8 @@ class Attention:
     def __call__(self, channels: int, scale: int) -> nn.Module:
         if self._block is None:
             return nn.Identity()
-        scaled: dict[str, Any] = {"scale": scale} if "scale" in registry.options_of(self._block) else {}
-        return registry.create(self._block, channels, **scaled, **self._options)
+        scaled = {"scale": scale} if "scale" in registry.options_of(self._block) else {}
+        return registry.create(self._block, channels, **{**scaled, **self._options})
 
 
 class ResidualBlock(nn.Module):

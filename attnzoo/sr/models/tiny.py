@@ -3,8 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import positive_int
 from attnzoo.blocks.layers import conv
+from attnzoo.blocks.options import positive_int
 from attnzoo.ops.resampling import resize
 from attnzoo.sr.models.parts import Attention, Network, ResidualBlock, centred, to_subpixels
 
