@@ -1,7 +1,7 @@
 """Compare blocks with the user's own training and scoring."""
 
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -93,9 +93,9 @@ def compare(
 
 
 def as_seeds(seeds: int | Sequence[int]) -> list[int]:
-    if isinstance(seeds, numbers.Number):
+    if not isinstance(seeds, Iterable):
         return list(range(positive_int("seeds", seeds)))
-    listed = list(seeds)  # type: ignore[arg-type]
+    listed = list(seeds)
     is_valid = all(isinstance(seed, numbers.Integral) and 0 <= int(seed) < 2**32 for seed in listed)
     if not listed or not is_valid or len(set(listed)) < len(listed):
         raise ValueError(f"seeds must be a count, or different integers from 0 to 2**32 - 1; got {seeds!r}.")

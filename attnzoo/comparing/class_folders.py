@@ -80,13 +80,28 @@ def read_class_folders(
     training = examples["train"]
     final = Split(training, examples["test"]) if "test" in examples else _hold_out(training)
     search = Split(final.training, examples["val"]) if "val" in examples else _hold_out(final.training)
-    seen = {example.digest for example in (*search.training, *search.scoring)}
-    if copies := [str(example.path) for example in final.scoring if example.digest in seen]:
-        warnings.warn(
-            f"{len(copies)} test images are copies of others, which raises every score: {first_few(copies)}.",
-            stacklevel=2,
+    return ClassFolders(
+        classes,
+        Split(search.training, _unseen(search.scoring, search.training, "validation")),
+        Split(final.training, _unseen(final.scoring, [*search.training, *search.scoring], "test")),
+    )
+
+
+def _unseen(scoring: list[Example], used: list[Example], kind: str) -> list[Example]:
+    """`scoring` without copies of the `used` images, which would raise every score."""
+    seen = {example.digest for example in used}
+    kept = [example for example in scoring if example.digest not in seen]
+    copies = [str(example.path) for example in scoring if example.digest in seen]
+    if not kept:
+        raise ValueError(
+            f"All the {kind} images are among the others, so no score would be fair: {first_few(copies)}. "
+            "Give different images for training, validation and testing."
         )
-    return ClassFolders(classes, search, final)
+    if copies:
+        warnings.warn(
+            f"{len(copies)} {kind} images are copies of others, so are not scored: {first_few(copies)}.", stacklevel=3
+        )
+    return kept
 
 
 def _entries(folder: Path) -> tuple[list[Path], list[Path], list[Path]]:

@@ -20,7 +20,7 @@ from attnzoo.profiling.machine import Machine
 from attnzoo.profiling.report import Report, milliseconds
 from attnzoo.registry import label
 from attnzoo.utils import storage
-from attnzoo.utils.messages import first_few
+from attnzoo.utils.messages import first_few, unknown
 from attnzoo.utils.tables import Column, Table, count, mebibytes, printable
 
 _COST_COLUMNS = [
@@ -115,7 +115,10 @@ class Comparison(Report):
         return iter(self.rows)
 
     def __getitem__(self, name: str) -> Result:
-        return {row.name: row for row in self.rows}[name]
+        rows = {row.name: row for row in self.rows}
+        if name not in rows:
+            raise KeyError(unknown("row", name, rows))
+        return rows[name]
 
     @property
     def baseline(self) -> Result | None:

@@ -8,12 +8,14 @@ from functools import cached_property
 
 import torch
 
+from attnzoo.blocks.options import one_of
 from attnzoo.comparing.candidates import PLAIN, Candidate
 from attnzoo.comparing.hosts import Hosts
 from attnzoo.injection.inject import SkippedSitesWarning
 from attnzoo.profiling import budget
 from attnzoo.profiling.benchmark import benchmark
 from attnzoo.profiling.cost import Profile
+from attnzoo.profiling.runs import MODES
 
 
 @dataclass
@@ -48,6 +50,9 @@ class Metering:
     ceiling: budget.Budget | None = None
     """The budget of a block that has neither R nor a budget, if it costs more than this at its default R."""
 
+    def __post_init__(self) -> None:
+        one_of("mode", self.mode, MODES)
+
 
 class Meter:
     def __init__(self, hosts: Hosts, metering: Metering, device: torch.device) -> None:
@@ -61,6 +66,18 @@ class Meter:
     def _is_weightless(self) -> bool:
         return not budget.needs_weights(self._hosts.plain(), self._metering.example_input)
 
+    @cached_property
+    def _is_timed(self) -> bool:
+        """`benchmark` feeds a model one tensor, and nothing else."""
+        shapes = self.host.input_shapes
+        if not self._metering.seconds or len(shapes) != 1 or len(shapes[0]) < 2:
+            return False
+        try:
+            budget.count_on(self._hosts.plain(), shapes[0])
+        except (ValueError, TypeError):
+            return False
+        return True
+
     def costs(self, candidate: Candidate) -> Costs:
         candidate = self._sized(candidate)
         cost = self._count(candidate) if candidate.block else self.host
@@ -71,9 +88,7 @@ class Meter:
             added_macs=cost.macs - self.host.macs,
             uncounted=", ".join(cost.uncounted),
         )
-        # `benchmark` feeds a model one tensor.
-        is_timed = self._metering.seconds and len(cost.input_shapes) == 1 and len(cost.input_shapes[0]) > 1
-        return self._timed(candidate, counts) if is_timed else counts
+        return self._timed(candidate, counts) if self._is_timed else counts
 
     def _count(self, candidate: Candidate) -> Profile:
         return budget.count_on(

@@ -3,17 +3,20 @@
 import argparse
 import contextlib
 import dataclasses
+import datetime
 import dis
 import enum
 import functools
 import hashlib
 import numbers
 import os
+import re
 import site
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterator, Mapping
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +29,9 @@ from attnzoo.utils import storage
 UNCHECKED = "unchecked"
 
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+# Their `repr` tells all.
+_LITERAL = (str, bytes, bytearray, numbers.Number, range, slice, enum.Enum, torch.dtype, uuid.UUID)
+_LITERAL_TIMES = (datetime.date, datetime.time, datetime.timedelta)
 # Libraries' objects whose attributes are data or settings. Others, such as loggers, count by their class alone.
 _OPEN = (nn.Module, data.Dataset, data.DataLoader, data.Sampler, argparse.Namespace, types.SimpleNamespace)
 _TRANSFORMS = ("torchvision.transforms.", "timm.data.")
@@ -63,14 +69,17 @@ def function_digests(name: str, function: Callable[..., object]) -> dict[str, st
 
 
 def _pieces(value: object, seen: dict[int, object]) -> Iterator[object]:
-    if value is None or isinstance(value, str | bytes | numbers.Number | range | enum.Enum | torch.dtype):
+    if value is None or isinstance(value, _LITERAL + _LITERAL_TIMES):
         yield value
+    elif isinstance(value, re.Pattern):
+        yield value.pattern, value.flags
     elif isinstance(value, os.PathLike):
         yield os.fspath(value)
     elif isinstance(value, Tensor):
         yield value.dtype, tuple(value.shape)
-        if not value.is_meta and not value.is_quantized:
-            yield storage.gathered(value.to_dense()).flatten().view(torch.uint8).numpy()
+        if not value.is_meta:
+            values = value.dequantize() if value.is_quantized else value.to_dense()
+            yield storage.gathered(values).flatten().view(torch.uint8).numpy()
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield value.dtype.str, value.shape
         yield np.ascontiguousarray(value).reshape(-1).view(np.uint8)
@@ -89,7 +98,7 @@ def _pieces(value: object, seen: dict[int, object]) -> Iterator[object]:
 def _parts(value: object) -> list[object]:
     if isinstance(value, Mapping):
         return list(value.items())
-    if isinstance(value, list | tuple):
+    if isinstance(value, Sequence):
         return list(value)
     if isinstance(value, types.CodeType):
         return [value.co_code, value.co_consts, value.co_names]
@@ -109,11 +118,19 @@ def _parts(value: object) -> list[object]:
     kind = type(value)
     is_open = isinstance(value, _OPEN) or kind.__module__.startswith(_TRANSFORMS) or dataclasses.is_dataclass(value)
     if is_open or _is_users(kind.__module__):
-        return [kind, getattr(value, "__dict__", None)]
+        return [kind, getattr(value, "__dict__", None), *_slots(value)]
     if hasattr(value, "__array__"):  # images and data frames
         array = np.asarray(value)
         return [array.tolist() if array.dtype.hasobject else array]
     return [kind, getattr(value, "__wrapped__", None)]
+
+
+def _slots(value: object) -> list[object]:
+    """The attributes that are not in `__dict__`, as in a dataclass with `slots=True`."""
+    members = (member for kind in type(value).__mro__ for member in vars(kind).values())
+    return [
+        getattr(value, member.__name__, None) for member in members if isinstance(member, types.MemberDescriptorType)
+    ]
 
 
 def _is_member(key: str, value: object) -> bool:

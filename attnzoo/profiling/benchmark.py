@@ -134,7 +134,7 @@ def _among(kind: str, given: str | Sequence[str], known: Mapping[str, object]) -
     names = {value: name for name, value in reversed(list(known.items())) if not isinstance(value, bool)}
     values: list[str] = _listed(given)
     listed = [names.get(value, value) for value in values]
-    for name in listed or [None]:
+    for name in listed or [""]:
         if name not in known:
             raise ValueError(unknown(kind, name, known))
     return listed
