@@ -11,14 +11,14 @@ import torch
 from torch import nn
 
 from attnzoo.blocks import BUILT_IN
-from attnzoo.blocks.base import Device
 from attnzoo.blocks.foreign import Blended
 from attnzoo.blocks.options import RANKS, flag, positive_int, rank
+from attnzoo.blocks.placement import Device
 from attnzoo.blocks.stack import Stack
 from attnzoo.utils.messages import unknown
 
 Factory = Callable[..., nn.Module]
-Member = str | Factory | tuple[str | Factory, Mapping[str, Any]]
+Member = str | Factory | tuple[str | Factory, Mapping[str, object]]
 BlockSpec = str | Factory | Sequence[Member]
 """A name, class or factory. A list stacks them, and a pair in it gives one block options of its own."""
 _FactoryT = TypeVar("_FactoryT", bound=Factory)
@@ -75,9 +75,17 @@ def create(
     dtype: torch.dtype | None = None,
     **options: Any,
 ) -> nn.Module:
-    """Build a block from its name, class or factory. With `identity=True` it starts as a no-op.
+    """Build a block from its name, class or factory.
 
-    `spatial_dims` is the number of axes after the channels. It defaults to the block's own, 2 in ours.
+    Args:
+        block: A name from `list_blocks`, `timm:NAME`, a class or a factory. A list stacks several, and a pair
+            `(block, options)` in it gives one of them options of its own.
+        channels: The input's channels.
+        spatial_dims: The number of axes after the channels. It defaults to the block's own, 2 in ours.
+        identity: Whether the block starts as an exact no-op.
+        device: Where its tensors are made.
+        dtype: The dtype of its parameters.
+        **options: The block's own options, such as `R`.
 
     >>> create("se", 64, R=0.25).mlp.fc1
     Linear(in_features=64, out_features=16, bias=True)
@@ -127,11 +135,11 @@ def entry(block: BlockSpec) -> Entry:
             raise ValueError(f"The blocks {label(block)} take maps of different ranks, so they cannot be stacked.")
         return Entry(Stack, shared, any(each.spatial for each in entries))
     factory = declaring = resolve(block)
-    bound: dict[str, Any] = {}
+    bound: dict[str, object] = {}
     if isinstance(factory, functools.partial):
         declaring, bound = factory.func, factory.keywords
 
-    def declared(name: str, default: Any) -> Any:
+    def declared(name: str, default: object) -> object:
         return getattr(factory, name, getattr(declaring, name, default))
 
     ranks = declared("ranks", RANKS if "spatial_dims" in _parameters(factory) else {2})
@@ -193,7 +201,7 @@ def label(block: BlockSpec) -> str:
     return str(name_of(block) or getattr(block, "__name__", type(block).__name__))
 
 
-def options_of(block: BlockSpec) -> dict[str, Any]:
+def options_of(block: BlockSpec) -> dict[str, object]:
     """A block's own options, with their defaults."""
     if members := _members(block):
         return {name: value for member, own in members for name, value in options_of(member).items() if name not in own}
@@ -205,7 +213,7 @@ def options_of(block: BlockSpec) -> dict[str, Any]:
     }
 
 
-def options_for(block: BlockSpec, options: Mapping[str, Any]) -> dict[str, Any]:
+def options_for(block: BlockSpec, options: Mapping[str, object]) -> dict[str, Any]:
     """Those of a stack's `options` that its member `block` takes."""
     return {
         name: value for name, value in options.items() if name in _COMMON_OPTIONS or name in _parameters(resolve(block))
@@ -224,7 +232,7 @@ def check_block_options(block: BlockSpec, given: Iterable[str], also: Iterable[s
 
 
 def check_options(
-    function: Callable[..., Any], given: Iterable[str], owner: str, skip: int = 0, also: Iterable[str] = ()
+    function: Callable[..., object], given: Iterable[str], owner: str, skip: int = 0, also: Iterable[str] = ()
 ) -> None:
     """Raise, naming the nearest option, if `function` does not take one of `given`."""
     parameters = list(_parameters(function).values())
@@ -248,7 +256,7 @@ def _members(block: BlockSpec | None) -> list[tuple[str | Factory, dict[str, Any
     return [(member, dict(options)) for member, options in pairs]
 
 
-def _parameters(function: Callable[..., Any]) -> Any:
+def _parameters(function: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(function).parameters
 
 

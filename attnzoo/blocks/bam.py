@@ -1,13 +1,12 @@
 """Balanced attention, the BAM that the REMA paper compares with."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import Block, Device
+from attnzoo.blocks.base import Block
 from attnzoo.blocks.layers import MLP, Gate, conv, zero_if
 from attnzoo.blocks.options import odd
+from attnzoo.blocks.placement import Device, Placement
 from attnzoo.blocks.widths import gate_width
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.gating import CHANNELS, gated, mean_and_max, scale, shared
@@ -15,10 +14,15 @@ from attnzoo.ops.layout import space_of
 
 
 class BAM(Block):
-    """A channel gate from spatial means beside a spatial gate from channel maxima.
+    """Balanced attention: a channel gate from spatial means beside a spatial gate from channel maxima.
 
-    `R` sets the MLP's width, and `kernel` the size of the spatial gate's convolution.
     For Park et al.'s BAM, see `BottleneckAM`.
+
+    Args:
+        channels: The input's channels.
+        R: The MLP's hidden width, as a fraction of `channels`.
+        kernel: The odd size of the spatial gate's convolution.
+        spatial_dims, identity, device, dtype: See `Block`.
     """
 
     paper = "Wang et al. 2021, BAM: A Balanced Attention Mechanism for Single Image Super Resolution"
@@ -35,7 +39,7 @@ class BAM(Block):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(channels, identity, device, spatial_dims)
-        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        factory = Placement(device=device, dtype=dtype)
         hidden = gate_width(channels, R)
         self.mlp = MLP(channels, hidden, identity, nn.PReLU(hidden, **factory), bias=False, **factory)
         self.channel_gate = Gate(identity)

@@ -9,20 +9,25 @@ from torch import Tensor, nn
 from attnzoo.blocks.choices import CHOICES, Choices, lone_record
 from attnzoo.blocks.options import RANKS, flag, positive_int, rank
 from attnzoo.blocks.options import positive_number as positive_number
+from attnzoo.blocks.placement import Device
 from attnzoo.blocks.records import differing_options
 from attnzoo.ops.safety import Conv
-
-Device = torch.device | str | int | None
 
 _IDENTITY_KEY = "identity_start"
 _SIDES = {1: "L", 2: "H, W", 3: "D, H, W", None: "..."}
 
 
 class Block(nn.Module):
-    """Maps an N × C × … tensor with `spatial_dims` more axes to a new one of its shape, and never changes its input.
+    """The base class of blocks, which map an N × C × … tensor to a new one of its shape and never change their input.
 
-    With `identity=True` a block starts as an exact no-op. That changes the function that its
-    weights stand for, so the state dict records it and weights load only into the same kind.
+    Built-in blocks also take `dtype`, the dtype of their parameters.
+
+    Args:
+        channels: C, the input's channels.
+        identity: Whether the block starts as an exact no-op. That changes the function that its weights stand for,
+            so the state dict records it and weights load only into the same kind.
+        device: Where the block's tensors are made.
+        spatial_dims: The number of axes after the channels: 1, 2 or 3.
     """
 
     paper: ClassVar[str] = ""
@@ -97,7 +102,7 @@ class Block(nn.Module):
         dims = "" if self.spatial_dims == 2 else f", spatial_dims={self.spatial_dims}"
         return f"{self.channels}{dims}{', identity=True' if self.identity else ''}"
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *rest)
         name, errors = prefix.rstrip(".") or type(self).__name__, rest[-1]  # these are raised with strict=False too
         if problem := lone_record(name, self._modules.get(CHOICES), self.usual, state_dict, prefix):

@@ -1,25 +1,31 @@
 """Bottleneck attention, the other "BAM"."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import Block, Device
+from attnzoo.blocks.base import Block
 from attnzoo.blocks.layers import Gate, batch_norm, conv, normalize, zero_if
 from attnzoo.blocks.options import one_of, positive_int
-from attnzoo.blocks.records import Recorded
+from attnzoo.blocks.placement import Device, MapPlacement, Placement
+from attnzoo.blocks.records import Record, Recorded
 from attnzoo.blocks.widths import gate_width
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.layout import broadcast_sum, space_of
 
 
 class BottleneckAM(Block, Recorded):
-    """x · (1 + σ(channel branch + spatial branch)).
+    """Bottleneck attention: x · (1 + σ(channel branch + spatial branch)).
 
-    The branches are added, as in the paper; `combine="product"` multiplies them, as the authors' code
-    does. `R` sets both branches' width. The spatial one has `depth` convolutions of size 3 with
-    `dilation`. `momentum` is for every BatchNorm.
+    Args:
+        channels: The input's channels.
+        R: Both branches' width, as a fraction of `channels`.
+        dilation: The dilation of the spatial branch's convolutions of size 3.
+        depth: The number of those convolutions.
+        combine: "sum" adds the branches, as in the paper. "product" multiplies them, as the authors' code does.
+        momentum: The momentum of every BatchNorm.
+        spatial_dims, identity, device, dtype: See `Block`.
     """
 
     paper = "Park et al. 2018, BAM: Bottleneck Attention Module"
@@ -41,8 +47,8 @@ class BottleneckAM(Block, Recorded):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(channels, identity, device, spatial_dims)
-        factory: dict[str, Any] = {"device": device, "dtype": dtype}
-        layer = {"dims": spatial_dims, **factory}
+        factory = Placement(device=device, dtype=dtype)
+        layer = MapPlacement(dims=spatial_dims, **factory)
         hidden, dilation = gate_width(channels, R), positive_int("dilation", dilation)
         self.multiplies = one_of("combine", combine, ("sum", "product")) == "product"
         self.fc1 = nn.Linear(channels, hidden, **factory)
@@ -56,7 +62,7 @@ class BottleneckAM(Block, Recorded):
         self.gate = Gate(identity)
         self.choose(combine=combine)
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         return {"dilation": self.convs[1].dilation[0]}  # type: ignore[index]
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,12 +1,13 @@
 """Coordinate attention."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from attnzoo.blocks.base import Block, Device
+from attnzoo.blocks.base import Block
 from attnzoo.blocks.layers import Gate, activation, batch_norm, conv, normalize, zero_if
+from attnzoo.blocks.placement import Device, MapPlacement
 from attnzoo.blocks.strips import gate_by_strips, pool_strips, split_strips, turned
 from attnzoo.blocks.widths import elastic_width
 from attnzoo.ops.convolution import convolve
@@ -17,9 +18,15 @@ _NAMES = (("to_slices", "slice_gate"), ("to_rows", "row_gate"), ("to_columns", "
 
 
 class CA(Block):
-    """Gates each channel along each axis: by row, by column and, in a volume, by slice.
+    """Coordinate attention: gates each channel by row, by column and, in a volume, by slice.
 
-    `R` sets the shared layer's width, at least 8. `momentum` and `act` are for its BatchNorm and activation.
+    Args:
+        channels: The input's channels.
+        R: The width of the layer that the axes share, as a fraction of `channels`. The width is at least 8.
+        act: That layer's activation, by timm's name for it.
+        gate: "sigmoid" or "hard_sigmoid".
+        momentum: The momentum of that layer's BatchNorm.
+        spatial_dims, identity, device, dtype: See `Block`.
     """
 
     paper = "Hou et al. 2021, Coordinate Attention for Efficient Mobile Network Design"
@@ -39,7 +46,7 @@ class CA(Block):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(channels, identity, device, spatial_dims)
-        layer: dict[str, Any] = {"dims": spatial_dims, "device": device, "dtype": dtype}
+        layer = MapPlacement(dims=spatial_dims, device=device, dtype=dtype)
         hidden = elastic_width(channels, R, minimum=8)
         self.reduce = conv(channels, hidden, 1, **layer)
         self.norm = batch_norm(hidden, momentum, **layer)

@@ -1,13 +1,14 @@
 """Convolutional block attention."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import Block, Device
+from attnzoo.blocks.base import Block
 from attnzoo.blocks.layers import MLP, Gate, activation, batch_norm, conv, normalize, zero_if
 from attnzoo.blocks.options import flag, odd, refuse_unused
+from attnzoo.blocks.placement import Device, MapPlacement, Placement
 from attnzoo.blocks.widths import gate_width
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.gating import CHANNELS, gated, mean_and_max, scale, shared
@@ -15,11 +16,19 @@ from attnzoo.ops.layout import space_of
 
 
 class CBAM(Block):
-    """A channel gate from spatial means and maxima, then a spatial gate.
+    """Convolutional block attention: a channel gate from spatial means and maxima, then a spatial gate.
 
-    `R`, `act` and `bias` are for the MLP. `kernel` is the size of the spatial gate's convolution,
-    and `momentum` is for the BatchNorm after it, which `norm=False` drops. `spatial=False` leaves
-    the channel gate alone.
+    Args:
+        channels: The input's channels.
+        R: The MLP's hidden width, as a fraction of `channels`.
+        kernel: The odd size of the spatial gate's convolution.
+        act: The MLP's activation, by timm's name for it, such as "relu" or "silu".
+        gate: "sigmoid" or "hard_sigmoid", for both gates.
+        bias: Whether the MLP's layers have biases.
+        norm: Whether a BatchNorm follows the spatial gate's convolution.
+        momentum: That BatchNorm's momentum.
+        spatial: False drops the spatial gate and keeps only the channel gate.
+        spatial_dims, identity, device, dtype: See `Block`.
     """
 
     paper = "Woo et al. 2018, CBAM: Convolutional Block Attention Module"
@@ -43,8 +52,8 @@ class CBAM(Block):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(channels, identity, device, spatial_dims)
-        factory: dict[str, Any] = {"device": device, "dtype": dtype}
-        layer = {"dims": spatial_dims, **factory}
+        factory = Placement(device=device, dtype=dtype)
+        layer = MapPlacement(dims=spatial_dims, **factory)
         self.mlp = MLP(channels, gate_width(channels, R), identity, activation(act), bias=flag("bias", bias), **factory)
         self.channel_gate = Gate(identity, gate)
         self.choose(act=act, gate=gate)

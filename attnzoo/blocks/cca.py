@@ -5,8 +5,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from attnzoo.blocks.base import Block, Device
+from attnzoo.blocks.base import Block
 from attnzoo.blocks.layers import MLP, Gate, activation
+from attnzoo.blocks.placement import Device
 from attnzoo.blocks.widths import gate_width
 from attnzoo.ops.gating import mean, scale, shared
 from attnzoo.ops.layout import space_of
@@ -14,7 +15,14 @@ from attnzoo.ops.moments import squarable, squared_difference
 
 
 class CCA(Block):
-    """x · σ(MLP(spatial mean + spatial standard deviation)). `R` sets the MLP's width, and `act` its activation."""
+    """Contrast-aware channel attention: x · σ(MLP(spatial mean + spatial standard deviation)).
+
+    Args:
+        channels: The input's channels.
+        R: The MLP's hidden width, as a fraction of `channels`.
+        act: The MLP's activation, by timm's name for it, such as "relu" or "silu".
+        spatial_dims, identity, device, dtype: See `Block`.
+    """
 
     paper = "Hui et al. 2019, Lightweight Image Super-Resolution with Information Multi-distillation Network"
     needs_grid = False

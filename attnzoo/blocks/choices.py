@@ -1,11 +1,10 @@
 """Record options such as the activation, which only appear in a state dict when they are not the usual ones."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from attnzoo.blocks.records import RECORD, Recorded, differing_options, read_record
+from attnzoo.blocks.records import RECORD, Record, Recorded, differing_options, read_record
 
 CHOICES = "choices"
 """The name of the block's child that holds them."""
@@ -18,10 +17,10 @@ class Choices(Recorded):
         super().__init__()
         self.block, self.options = block, dict(options)
 
-    def record(self) -> dict[str, Any]:
-        return self.options
+    def record(self) -> Record:
+        return dict(self.options)
 
-    def conflict(self, saved: dict[str, Any]) -> str | None:
+    def conflict(self, saved: Record) -> str | None:
         return differing_options(self.block, saved, self.options)
 
     def extra_repr(self) -> str:
@@ -29,7 +28,7 @@ class Choices(Recorded):
 
 
 def lone_record(
-    block: str, own: nn.Module | None, usual: dict[str, str | int], state_dict: Mapping[str, Any], prefix: str
+    block: str, own: nn.Module | None, usual: dict[str, str | int], state_dict: Mapping[str, Tensor], prefix: str
 ) -> str | None:
     """The error if only one of a block and its saved weights has choices. The other then has the `usual` ones."""
     key = f"{prefix}{CHOICES}.{RECORD}"

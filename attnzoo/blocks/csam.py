@@ -1,13 +1,12 @@
 """GRAN's channel and spatial attention."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from attnzoo.blocks.base import Block, Device
+from attnzoo.blocks.base import Block
 from attnzoo.blocks.layers import MLP, Gate, conv, zero_if
 from attnzoo.blocks.options import flag, odd, refuse_unused
+from attnzoo.blocks.placement import Device, Placement
 from attnzoo.blocks.widths import gate_width
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.gating import CHANNELS, gated, mean, mean_and_max, scale, shared
@@ -15,10 +14,14 @@ from attnzoo.ops.layout import space_of
 
 
 class CSAM(Block):
-    """SE, then a spatial gate from channel means and maxima.
+    """GRAN's channel and spatial attention: SE, then a spatial gate from channel means and maxima.
 
-    `R` sets the MLP's width, and `kernel` the size of the spatial gate's convolution.
-    `channel=False` leaves the spatial gate alone, as in GRAN's ablation.
+    Args:
+        channels: The input's channels.
+        R: The MLP's hidden width, as a fraction of `channels`.
+        kernel: The odd size of the spatial gate's convolution.
+        channel: False drops the channel gate and keeps only the spatial gate, as in GRAN's ablation.
+        spatial_dims, identity, device, dtype: See `Block`.
     """
 
     paper = "GRAN: Ghost Residual Attention Network for Single Image Super Resolution"
@@ -36,7 +39,7 @@ class CSAM(Block):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(channels, identity, device, spatial_dims)
-        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        factory = Placement(device=device, dtype=dtype)
         self.mlp: MLP | None = None
         if flag("channel", channel):
             self.mlp = MLP(channels, gate_width(channels, R), identity, **factory)

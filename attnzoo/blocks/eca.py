@@ -6,17 +6,22 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from attnzoo.blocks.base import Block, Device
+from attnzoo.blocks.base import Block
 from attnzoo.blocks.layers import Gate, conv, zero_if
 from attnzoo.blocks.options import odd
+from attnzoo.blocks.placement import Device
 from attnzoo.ops.gating import mean, scale, shared
 from attnzoo.ops.layout import space_of
 
 
 class ECA(Block):
-    """x · σ(1-D convolution across the channels' spatial means).
+    """Efficient channel attention: x · σ(1-D convolution across the channels' spatial means).
 
-    `kernel` is that convolution's odd size. By default it grows with log₂ C, as in the paper.
+    Args:
+        channels: The input's channels.
+        kernel: The convolution's odd size. By default it grows with log₂ `channels`, as in the paper.
+        gate: "sigmoid" or "hard_sigmoid".
+        spatial_dims, identity, device, dtype: See `Block`.
     """
 
     paper = "Wang et al. 2020, ECA-Net: Efficient Channel Attention"

@@ -1,14 +1,13 @@
 """Efficient multi-scale attention."""
 
-from typing import Any
-
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import Block, Device
+from attnzoo.blocks.base import Block
 from attnzoo.blocks.layers import Gate, conv, zero_if
 from attnzoo.blocks.options import positive_int
+from attnzoo.blocks.placement import Device, Placement
 from attnzoo.blocks.strips import gate_by_strips, pool_strips, split_strips, turned
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.gating import scale, shared
@@ -18,9 +17,15 @@ torch.fx.wrap("rearrange")  # einops takes no stand-in for a tensor
 
 
 class EMA(Block):
-    """A spatial gate for each group of channels, from branches with kernels of 1 and 3 that weight each other.
+    """Efficient multi-scale attention: a spatial gate for each group of channels.
 
-    `groups` must divide C. The default is the paper's 32, or the largest divisor below it.
+    The gate comes from two branches, with kernels of 1 and 3, that weight each other.
+
+    Args:
+        channels: The input's channels.
+        groups: The number of groups, which must divide `channels`. The default is the paper's 32, or the largest
+            divisor below it.
+        spatial_dims, identity, device, dtype: See `Block`.
     """
 
     paper = "Ouyang et al. 2023, Efficient Multi-Scale Attention Module with Cross-Spatial Learning"
@@ -36,7 +41,7 @@ class EMA(Block):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(channels, identity, device, spatial_dims)
-        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        factory = Placement(device=device, dtype=dtype)
         if groups is None:
             groups = next(count for count in range(32, 0, -1) if channels % count == 0)
         if channels % positive_int("groups", groups):

@@ -1,13 +1,12 @@
 """Enhanced spatial attention."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import Block, Device
+from attnzoo.blocks.base import Block
 from attnzoo.blocks.layers import Gate, conv, zero_if
+from attnzoo.blocks.placement import Device, MapPlacement
 from attnzoo.blocks.widths import gate_width
 from attnzoo.ops.convolution import call, convolve
 from attnzoo.ops.resampling import pad_to, resize
@@ -16,9 +15,14 @@ _MAX_POOLS = (F.max_pool1d, F.max_pool2d, F.max_pool3d)
 
 
 class ESA(Block):
-    """A gate with a wide view, computed at about a sixth of the resolution. `R` sets its width.
+    """Enhanced spatial attention: a gate with a wide view, computed at about a sixth of the resolution.
 
     A side under 15 is padded with zeros to that size before the strided convolution.
+
+    Args:
+        channels: The input's channels.
+        R: The gate's inner width, as a fraction of `channels`.
+        spatial_dims, identity, device, dtype: See `Block`.
     """
 
     paper = "Liu et al. 2020, Residual Feature Distillation Network"
@@ -34,7 +38,7 @@ class ESA(Block):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(channels, identity, device, spatial_dims)
-        layer: dict[str, Any] = {"dims": spatial_dims, "device": device, "dtype": dtype}
+        layer = MapPlacement(dims=spatial_dims, device=device, dtype=dtype)
         hidden = gate_width(channels, R)
         self.reduce = conv(channels, hidden, 1, **layer)
         self.strided = conv(hidden, hidden, 3, stride=2, padding=0, **layer)

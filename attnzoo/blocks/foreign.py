@@ -1,11 +1,11 @@
 """Give a module from elsewhere an identity start."""
 
-from typing import Any
-
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from attnzoo.blocks.base import Block
 from attnzoo.blocks.layers import Blend
+from attnzoo.blocks.placement import Placement
 
 
 class Blended(Block):
@@ -13,7 +13,7 @@ class Blended(Block):
 
     needs_grid = False  # `inner` checks the rank
 
-    def __init__(self, channels: int, inner: nn.Module, **factory: Any) -> None:
+    def __init__(self, channels: int, inner: nn.Module, **factory: Unpack[Placement]) -> None:
         super().__init__(channels, True, factory.get("device"))
         self.inner = inner
         self.blend = Blend(**factory)

@@ -1,21 +1,26 @@
 """Global context."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import Block, Device
+from attnzoo.blocks.base import Block
 from attnzoo.blocks.layers import MLP, Gate, Reported
 from attnzoo.blocks.options import one_of
+from attnzoo.blocks.placement import Device, Placement
 from attnzoo.blocks.widths import gate_width
 
 
 class GC(Block):
-    """x + MLP(attention-pooled x), with LayerNorm inside the MLP. `R` sets the MLP's width.
+    """Global context: x + MLP(attention-pooled x), with LayerNorm inside the MLP.
 
-    `fusion="scale"` multiplies x by σ of the MLP's result instead.
+    Args:
+        channels: The input's channels.
+        R: The MLP's hidden width, as a fraction of `channels`.
+        fusion: "add" adds the MLP's result to x. "scale" multiplies x by its sigmoid.
+        spatial_dims, identity, device, dtype: See `Block`.
     """
 
     paper = "Cao et al. 2019, GCNet: Non-local Networks Meet Squeeze-Excitation Networks and Beyond"
@@ -35,7 +40,7 @@ class GC(Block):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(channels, identity, device, spatial_dims)
-        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        factory = Placement(device=device, dtype=dtype)
         hidden = gate_width(channels, R)
         self.score = nn.Linear(channels, 1, **factory)
         self.pooling = Reported()

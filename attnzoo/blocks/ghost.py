@@ -1,25 +1,35 @@
 """The Ghost module: a cheap stand-in for a convolution."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from attnzoo.blocks.base import Block, Device
+from attnzoo.blocks.base import Block
 from attnzoo.blocks.layers import Activation, Blend, activation, batch_norm, conv, normalize
 from attnzoo.blocks.options import flag, positive_int, refuse_unused
-from attnzoo.blocks.records import Recorded
+from attnzoo.blocks.placement import Device, MapPlacement, Placement
+from attnzoo.blocks.records import Record, Recorded
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.layout import laid_out_like
 
 
 class Ghost(Block, Recorded):
-    """A pointwise convolution makes some channels; one depthwise convolution per kernel size makes the rest.
+    """The Ghost module, a cheap stand-in for a convolution.
 
-    The default is GRAN's module. `kernels=(3,), norm=True` is GhostNet's: no biases, and BatchNorm
-    with `momentum` and `act` after each convolution. `out_channels` and `stride` change the output's
-    shape as they would a convolution's.
+    A pointwise convolution makes some channels, and one depthwise convolution per kernel size makes the rest.
+    The default is GRAN's module; `kernels=(3,), norm=True` is GhostNet's.
+
+    Args:
+        channels: The input's channels.
+        out_channels: The output's channels, by default `channels`.
+        kernels: The odd sizes of the depthwise convolutions.
+        stride: The pointwise convolution's stride, which shrinks the output.
+        norm: Whether each convolution has a BatchNorm and an activation after it, and no bias.
+        act: That activation, by timm's name for it. Needs `norm=True`.
+        momentum: The momentum of those BatchNorms. Needs `norm=True`.
+        spatial_dims, identity, device, dtype: See `Block`.
     """
 
     paper = "Han et al. 2020, GhostNet: More Features from Cheap Operations"
@@ -43,8 +53,8 @@ class Ghost(Block, Recorded):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(channels, identity, device, spatial_dims)
-        factory: dict[str, Any] = {"device": device, "dtype": dtype}
-        layer = {"dims": spatial_dims, **factory}
+        factory = Placement(device=device, dtype=dtype)
+        layer = MapPlacement(dims=spatial_dims, **factory)
         out_channels = channels if out_channels is None else positive_int("out_channels", out_channels)
         stride, bias = positive_int("stride", stride), not flag("norm", norm)
         if not isinstance(kernels, Sequence) or any(positive_int("a kernel", size) % 2 == 0 for size in kernels):
@@ -69,7 +79,7 @@ class Ghost(Block, Recorded):
         self.blend = Blend(**factory) if identity else None
         self.choose(act=act)
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         return {"stride": self.primary.stride[0]}
 
     def forward(self, x: Tensor) -> Tensor:

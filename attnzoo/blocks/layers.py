@@ -1,15 +1,16 @@
 """Small layers that several blocks are built from."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from attnzoo import compat
 from attnzoo.blocks.options import fraction, one_of
-from attnzoo.blocks.starts import start_at_zero
+from attnzoo.blocks.placement import Placement
+from attnzoo.blocks.starts import LayerT, start_at_zero
 from attnzoo.ops.safety import CONVOLUTIONS, Conv
 
 Activation = Callable[[Tensor], Tensor]
@@ -61,11 +62,20 @@ class Gate(Reported):
 class MLP(nn.Module):
     """FC, activation, FC on statistics that were pooled over space. With `identity` it starts at zero."""
 
-    def __init__(self, channels: int, hidden: int, identity: bool, act: Activation = torch.relu, **layer: Any) -> None:
+    def __init__(
+        self,
+        channels: int,
+        hidden: int,
+        identity: bool,
+        act: Activation = torch.relu,
+        *,
+        bias: bool = True,
+        **factory: Unpack[Placement],
+    ) -> None:
         super().__init__()
-        self.fc1 = nn.Linear(channels, hidden, **layer)
+        self.fc1 = nn.Linear(channels, hidden, bias, **factory)
         self.act = act
-        self.fc2 = zero_if(identity, nn.Linear(hidden, channels, **layer))
+        self.fc2 = zero_if(identity, nn.Linear(hidden, channels, bias, **factory))
 
     def forward(self, pooled: Tensor) -> Tensor:
         return self.fc2(self.act(self.fc1(pooled.flatten(1)))).view(pooled.shape)
@@ -74,7 +84,7 @@ class MLP(nn.Module):
 class Blend(nn.Module):
     """x + α(y − x) from α = 0: the identity start of a block that has no better one."""
 
-    def __init__(self, **factory: Any) -> None:
+    def __init__(self, **factory: Unpack[Placement]) -> None:
         super().__init__()
         self.alpha = nn.Parameter(torch.zeros(1, **factory))  # FSDP2 rejects 0-d parameters
         start_at_zero(self)
@@ -88,13 +98,25 @@ def activation(name: str) -> Activation:
     return _ACTIVATIONS[one_of("act", name, _ACTIVATIONS)]
 
 
-def conv(in_channels: int, out_channels: int, size: int, dilation: int = 1, *, dims: int = 2, **layer: Any) -> Conv:
-    """A convolution over `dims` axes, which keeps the size unless `layer` has a stride or padding."""
-    layer.setdefault("padding", size // 2 * dilation)
-    return CONVOLUTIONS[dims - 1](in_channels, out_channels, size, dilation=dilation, **layer)
+def conv(
+    in_channels: int,
+    out_channels: int,
+    size: int,
+    dilation: int = 1,
+    *,
+    dims: int = 2,
+    stride: int = 1,
+    padding: int | None = None,
+    groups: int = 1,
+    bias: bool = True,
+    **factory: Unpack[Placement],
+) -> Conv:
+    """A convolution over `dims` axes, which keeps the size unless it is given a stride or padding."""
+    padding = size // 2 * dilation if padding is None else padding
+    return CONVOLUTIONS[dims - 1](in_channels, out_channels, size, stride, padding, dilation, groups, bias, **factory)
 
 
-def batch_norm(channels: int, momentum: float, *, dims: int, **factory: Any) -> nn.Module:
+def batch_norm(channels: int, momentum: float, *, dims: int, **factory: Unpack[Placement]) -> nn.Module:
     """BatchNorm for maps with `dims` spatial axes."""
     return _BATCH_NORMS[dims - 1](channels, momentum=fraction("momentum", momentum), **factory)
 
@@ -108,6 +130,6 @@ def normalize(norm: nn.Module, x: Tensor) -> Tensor:
     return norm(x)
 
 
-def zero_if(identity: bool, layer: Any) -> Any:
+def zero_if(identity: bool, layer: LayerT) -> LayerT:
     """`layer`, with its parameters zeroed for an identity start."""
     return start_at_zero(layer) if identity else layer

@@ -1,13 +1,14 @@
 """Large-kernel attention."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from attnzoo.blocks.base import Block, Device
+from attnzoo.blocks.base import Block
 from attnzoo.blocks.layers import Reported, conv
 from attnzoo.blocks.options import odd, positive_int
+from attnzoo.blocks.placement import Device, MapPlacement
 from attnzoo.blocks.starts import start_at_zero
 from attnzoo.ops.convolution import convolve, convolve_dilated
 
@@ -15,9 +16,16 @@ _LARGEST_HALF = torch.finfo(torch.float16).max
 
 
 class LKA(Block):
-    """x · conv 1(dilated depthwise conv(depthwise conv(x))).
+    """Large-kernel attention: x · pointwise conv(dilated depthwise conv(depthwise conv(x))).
 
-    The depthwise kernels have the sizes `kernel` and `dilated_kernel`, and by default see 23 pixels along each axis.
+    By default it sees 23 pixels along each axis.
+
+    Args:
+        channels: The input's channels.
+        kernel: The odd size of the first depthwise convolution.
+        dilated_kernel: The odd size of the second.
+        dilation: The dilation of the second.
+        spatial_dims, identity, device, dtype: See `Block`.
     """
 
     paper = "Guo et al. 2022, Visual Attention Network"
@@ -36,7 +44,7 @@ class LKA(Block):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(channels, identity, device, spatial_dims)
-        layer: dict[str, Any] = {"dims": spatial_dims, "device": device, "dtype": dtype}
+        layer = MapPlacement(dims=spatial_dims, device=device, dtype=dtype)
         dilation = positive_int("dilation", dilation)
         self.near = conv(channels, channels, odd("kernel", kernel), groups=channels, **layer)
         self.far = conv(channels, channels, odd("dilated_kernel", dilated_kernel), dilation, groups=channels, **layer)

@@ -5,13 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnzoo.blocks.base import Block, Device
+from attnzoo.blocks.base import Block
 from attnzoo.blocks.layers import Gate, conv, zero_if
+from attnzoo.blocks.placement import Device
 from attnzoo.ops.convolution import convolve
 
 
 class PA(Block):
-    """x · σ(convolution of x with a kernel of 1)."""
+    """Pixel attention: x · σ(pointwise convolution of x).
+
+    Args:
+        channels: The input's channels.
+        spatial_dims, identity, device, dtype: See `Block`.
+    """
 
     paper = "Zhao et al. 2020, Efficient Image Super-Resolution Using Pixel Attention"
     needs_grid = False
@@ -33,7 +39,7 @@ class PA(Block):
         logits = convolve(_with_rank(self.check(x), self.spatial_dims), self.conv)
         return x * self.gate(logits.reshape(x.shape))
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *rest)
         weight = state_dict.get(f"{prefix}conv.weight")
         if weight is not None and weight.ndim != self.spatial_dims + 2:  # it means the same at every rank

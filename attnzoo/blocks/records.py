@@ -1,6 +1,7 @@
 """Keep in the state dict what weights alone do not show."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,14 +11,18 @@ RECORD = "_extra_state"
 """The key under which torch stores a module's `get_extra_state()`."""
 
 
+Record = dict[str, object]
+"""Options by name, as JSON values."""
+
+
 class Recorded(nn.Module):
     """A module whose state dict holds a record of its options, and which refuses weights with another."""
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         """The options that change what the weights mean but not their shapes, as JSON values."""
         raise NotImplementedError
 
-    def conflict(self, saved: dict[str, Any]) -> str | None:
+    def conflict(self, saved: Record) -> str | None:
         """Why weights that came with the record `saved` do not belong here, if they do not."""
         return differing_options(type(self).__name__, saved, self.record())
 
@@ -31,7 +36,7 @@ class Recorded(nn.Module):
         if not state.is_meta and (problem := self.conflict(read_record(state))):
             raise RuntimeError(problem)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *rest)
         missing = rest[2]
         if prefix + RECORD in missing:  # release 0.1 wrote no records
@@ -48,7 +53,7 @@ def read_record(state: Tensor) -> dict[str, Any]:
         ) from error
 
 
-def differing_options(block: str, saved: dict[str, Any], own: dict[str, Any]) -> str | None:
+def differing_options(block: str, saved: Mapping[str, object], own: Mapping[str, object]) -> str | None:
     """The message for weights saved with other options than `own`, or None if those in both agree."""
     names = [name for name in own if name in saved and saved[name] != own[name]]
     if not names:

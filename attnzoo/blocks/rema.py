@@ -1,14 +1,16 @@
 """Rich elastic mixed attention and its two halves."""
 
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
-from attnzoo.blocks.base import Block, Device
+from attnzoo.blocks.base import Block
 from attnzoo.blocks.layers import MLP, Gate, conv, zero_if
 from attnzoo.blocks.options import one_of, positive_int
-from attnzoo.blocks.records import Recorded
+from attnzoo.blocks.placement import Device, MapPlacement, Placement
+from attnzoo.blocks.records import Record, Recorded
 from attnzoo.blocks.widths import elastic_width
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.enlarged import convolve_enlarged
@@ -24,7 +26,7 @@ Order = Literal["parallel", "rsam_rcam", "rcam_rsam"]
 class _Path(nn.Module):
     """One of RSAM's three paths: a convolution, and the map that gates its features."""
 
-    def __init__(self, channels: int, hidden: int, **layer: Any) -> None:
+    def __init__(self, channels: int, hidden: int, **layer: Unpack[MapPlacement]) -> None:
         super().__init__()
         self.conv = conv(channels, hidden, 3, **layer)
         self.mix = conv(2, 1, 1, **layer)
@@ -37,8 +39,13 @@ class _Path(nn.Module):
 class RSAM(Block, Recorded):
     """REMA's spatial half: gated features at three resolutions, summed.
 
-    The paths are floor(C · `R`) wide and run at 1, `scale` and 1 / `scale` times the input's size.
     With `identity=True` the block computes x + RSAM(x).
+
+    Args:
+        channels: The input's channels.
+        R: The elastic ratio: each path is floor(`channels` · R) wide.
+        scale: The paths run at 1, `scale` and 1 / `scale` times the input's size.
+        spatial_dims, identity, device, dtype: See `Block`.
     """
 
     paper = _PAPER
@@ -55,7 +62,7 @@ class RSAM(Block, Recorded):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(channels, identity, device, spatial_dims)
-        layer: dict[str, Any] = {"dims": spatial_dims, "device": device, "dtype": dtype}
+        layer = MapPlacement(dims=spatial_dims, device=device, dtype=dtype)
         hidden = elastic_width(channels, R, minimum=1)
         self.scale = positive_int("scale", scale)
         self.adds_input = identity
@@ -78,7 +85,7 @@ class RSAM(Block, Recorded):
         y = convolve(gated_sum((main, up, down), (main_map, up_map, down_map)), self.restore)
         return x + y if self.adds_input else laid_out_like(x, y)
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         return {"scale": self.scale}
 
     def extra_repr(self) -> str:
@@ -88,7 +95,11 @@ class RSAM(Block, Recorded):
 class RCAM(Block):
     """REMA's channel half: a gate from what features lose at half resolution.
 
-    The main path is floor(C · `R`) wide, and the half-resolution path half of that.
+    Args:
+        channels: The input's channels.
+        R: The elastic ratio: the main path is floor(`channels` · R) wide, and the half-resolution path half of
+            that.
+        spatial_dims, identity, device, dtype: See `Block`.
     """
 
     paper = _PAPER
@@ -104,7 +115,7 @@ class RCAM(Block):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(channels, identity, device, spatial_dims)
-        layer: dict[str, Any] = {"dims": spatial_dims, "device": device, "dtype": dtype}
+        layer = MapPlacement(dims=spatial_dims, device=device, dtype=dtype)
         hidden = elastic_width(channels, R, minimum=1)
         half = max(1, hidden // 2)
         self.main = _Stack((channels, hidden, hidden, hidden), **layer)
@@ -120,9 +131,14 @@ class RCAM(Block):
 
 
 class REMA(Block, Recorded):
-    """RSAM(x) + RCAM(x), or the two in a chain with `order`.
+    """Rich elastic mixed attention: RSAM(x) + RCAM(x), or the two in a chain.
 
-    `R` is the elastic ratio: both halves are floor(C · R) wide inside. `scale` is RSAM's.
+    Args:
+        channels: The input's channels.
+        R: The elastic ratio: both halves are floor(`channels` · R) wide inside.
+        scale: The factor by which `RSAM` enlarges and shrinks the input.
+        order: "parallel" adds the two halves. "rsam_rcam" and "rcam_rsam" run them in that order.
+        spatial_dims, identity, device, dtype: See `Block`.
 
     >>> sum(p.numel() for p in REMA(64, R=1.2).parameters())
     358741
@@ -144,9 +160,9 @@ class REMA(Block, Recorded):
     ) -> None:
         super().__init__(channels, identity, device, spatial_dims)
         self.order = one_of("order", order, get_args(Order))
-        common: dict[str, Any] = {"spatial_dims": spatial_dims, "identity": identity, "device": device, "dtype": dtype}
-        self.rsam = RSAM(channels, R=R, scale=scale, **common)
-        self.rcam = RCAM(channels, R=R, **common)
+        factory = Placement(device=device, dtype=dtype)
+        self.rsam = RSAM(channels, R=R, scale=scale, spatial_dims=spatial_dims, identity=identity, **factory)
+        self.rcam = RCAM(channels, R=R, spatial_dims=spatial_dims, identity=identity, **factory)
         if order == "parallel":
             self.rsam.adds_input = False  # RCAM supplies x
 
@@ -157,7 +173,7 @@ class REMA(Block, Recorded):
         first, second = (self.rsam, self.rcam) if self.order == "rsam_rcam" else (self.rcam, self.rsam)
         return laid_out_like(x, second(first(y)))
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         return {"order": self.order}
 
     def extra_repr(self) -> str:
@@ -167,7 +183,7 @@ class REMA(Block, Recorded):
 class _Stack(nn.Sequential):
     """Three convolutions of size 3, each with a ReLU."""
 
-    def __init__(self, widths: tuple[int, int, int, int], **layer: Any) -> None:
+    def __init__(self, widths: tuple[int, int, int, int], **layer: Unpack[MapPlacement]) -> None:
         super().__init__(*(conv(widths[i], widths[i + 1], 3, **layer) for i in range(3)))
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,22 +1,31 @@
 """Squeeze-and-excitation."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from attnzoo.blocks.base import Block, Device
+from attnzoo.blocks.base import Block
 from attnzoo.blocks.layers import MLP, Gate, activation
 from attnzoo.blocks.options import flag
+from attnzoo.blocks.placement import Device, Placement
 from attnzoo.blocks.widths import gate_width
 from attnzoo.ops.gating import mean, scale, shared
 from attnzoo.ops.layout import space_of
 
 
 class SE(Block):
-    """x · σ(MLP(spatial mean)). `R` sets the MLP's width, `act` its activation and `bias` whether it has biases.
+    """Squeeze-and-excitation: x · σ(MLP(spatial mean)).
 
     MobileNetV3 has `gate="hard_sigmoid"`, and EfficientNet `act="silu"`.
+
+    Args:
+        channels: The input's channels.
+        R: The MLP's hidden width, as a fraction of `channels`.
+        act: The MLP's activation, by timm's name for it, such as "relu" or "silu".
+        gate: "sigmoid" or "hard_sigmoid".
+        bias: Whether the MLP's layers have biases.
+        spatial_dims, identity, device, dtype: See `Block`.
     """
 
     paper = "Hu et al. 2018, Squeeze-and-Excitation Networks"
@@ -37,7 +46,7 @@ class SE(Block):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(channels, identity, device, spatial_dims)
-        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        factory = Placement(device=device, dtype=dtype)
         self.mlp = MLP(channels, gate_width(channels, R), identity, activation(act), bias=flag("bias", bias), **factory)
         self.channel_gate = Gate(identity, gate)
         self.choose(act=act, gate=gate)

@@ -2,22 +2,30 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnzoo.blocks.base import Block, Device
+from attnzoo.blocks.base import Block
 from attnzoo.blocks.layers import Blend, Gate
 from attnzoo.blocks.options import positive_number
-from attnzoo.blocks.records import Recorded
+from attnzoo.blocks.placement import Device
+from attnzoo.blocks.records import Record, Recorded
 from attnzoo.ops.layout import space_of
 from attnzoo.ops.moments import squarable, squared_difference
 from attnzoo.ops.resampling import at_least
 
 
 class SimAM(Block, Recorded):
-    """x · σ((x − μ)² / (4(s² + `regulariser`)) + ½), with each channel's mean μ and variance s²."""
+    """Attention without parameters: x · σ((x − μ)² / (4(s² + λ)) + ½).
+
+    μ and s² are each channel's mean and variance over space.
+
+    Args:
+        channels: The input's channels.
+        regulariser: λ, which keeps the gate finite on a constant channel.
+        spatial_dims, identity, device, dtype: See `Block`.
+    """
 
     paper = "Yang et al. 2021, SimAM: A Simple, Parameter-Free Attention Module"
     needs_grid = False
@@ -37,7 +45,7 @@ class SimAM(Block, Recorded):
         self.gate = Gate(identity=False)
         self.blend = Blend(device=device, dtype=dtype) if identity else None
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         return {"regulariser": self.regulariser}
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,13 +1,13 @@
 """Triplet attention."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
-from attnzoo.blocks.base import Block, Device
+from attnzoo.blocks.base import Block
 from attnzoo.blocks.layers import Gate, batch_norm, conv, normalize, zero_if
 from attnzoo.blocks.options import flag, odd
+from attnzoo.blocks.placement import Device, MapPlacement
 from attnzoo.blocks.strips import turned
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.gating import mean_and_max_along, shared
@@ -24,7 +24,7 @@ _PLANES = {
 class _PlaneGate(nn.Module):
     """σ(BatchNorm(convolution of the maximum and mean over one axis))."""
 
-    def __init__(self, axis: int, kernel: int, momentum: float, identity: bool, **layer: Any) -> None:
+    def __init__(self, axis: int, kernel: int, momentum: float, identity: bool, **layer: Unpack[MapPlacement]) -> None:
         super().__init__()
         self.axis = axis
         self.conv = conv(2, 1, kernel, bias=False, **layer)
@@ -37,10 +37,16 @@ class _PlaneGate(nn.Module):
 
 
 class Triplet(Block):
-    """x times the mean of one gate for each axis, over all the others: in 2-D, the planes H × W, C × W and H × C.
+    """Triplet attention: x times the mean of several gates, each of which pools one axis.
 
-    `kernel` is the size of each gate's convolution, and `momentum` is for its BatchNorm.
-    `spatial=False` drops the gate that pools the channels.
+    In 2-D the gates cover the planes H × W, C × W and H × C.
+
+    Args:
+        channels: The input's channels.
+        kernel: The odd size of each gate's convolution.
+        momentum: The momentum of each gate's BatchNorm.
+        spatial: False drops the gate that pools the channels.
+        spatial_dims, identity, device, dtype: See `Block`.
     """
 
     paper = "Misra et al. 2021, Rotate to Attend: Convolutional Triplet Attention Module"
@@ -58,7 +64,7 @@ class Triplet(Block):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(channels, identity, device, spatial_dims)
-        layer: dict[str, Any] = {"dims": spatial_dims, "device": device, "dtype": dtype}
+        layer = MapPlacement(dims=spatial_dims, device=device, dtype=dtype)
         kernel = odd("kernel", kernel)
         self.spatial = _PlaneGate(1, kernel, momentum, identity, **layer) if flag("spatial", spatial) else None
         for axis, name in enumerate(_PLANES[spatial_dims], 2):
