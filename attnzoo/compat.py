@@ -5,7 +5,8 @@ every operation takes its reference form. The others raise when they are used.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -20,8 +21,9 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
+ConvNd = nn.modules.conv._ConvNd
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 _missing: list[str] = []
 
@@ -52,6 +54,14 @@ for _kind in ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_
     _find(f"_{_kind}", nn.Identity())
 
 COMPLETE = not _missing
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """A mode under which nothing compiles. Torch's own would import the compiler."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def is_exporting() -> bool:
@@ -178,6 +188,21 @@ def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
 
 
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """The model inside `module`, if that is a wrapper from torch.compile."""
+    return None if isinstance(module, torch.jit.ScriptModule) else module._modules.get("_orig_mod")
+
+
+def redirect_calls(module: nn.Module, call: Callable[..., object]) -> None:
+    """Have `module(...)` go to `call`, in place of its hooks and `forward`."""
+    module.__dict__["_compiled_call_impl"] = call
+
+
+def is_compiler_imported() -> bool:
+    """Whether anything can have been compiled yet."""
+    return "torch._dynamo" in sys.modules
+
+
 def is_view(tensor: Tensor) -> bool:
     """Whether autograd regards `tensor` as a view of another."""
     return tensor._is_view()
@@ -199,9 +224,14 @@ def is_composite(operator: OpOverload) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
 
 
-def decompose(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def decompose(operator: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
     """Run a composite operator as the operators that it is made of."""
     return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def operator_name(operator: OpOverload) -> str:
+    """Such as "add", without the namespace or overload."""
+    return operator._opname
 
 
 def is_mutable(operator: OpOverload) -> bool:
@@ -209,7 +239,7 @@ def is_mutable(operator: OpOverload) -> bool:
     return operator._schema.is_mutable
 
 
-def written(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+def written(operator: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
     """The arguments that an operator may write to: tensors, or lists of them."""
     return [args[index] if index < len(args) else kwargs.get(name) for index, name in _written_arguments(operator)]
 

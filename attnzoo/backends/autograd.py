@@ -1,6 +1,7 @@
 """The way back from a kernel to autograd's own formulas."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -9,6 +10,17 @@ from attnzoo.ops.safety import are_readable, may_rewrite
 
 Gradients = tuple[Tensor | None, ...]
 Signature = list[tuple[torch.Size, torch.dtype] | None]
+
+
+class Context(Protocol):
+    """What torch hands to an autograd function. Each function extends this with what it keeps there."""
+
+    saved_tensors: tuple[Any, ...]
+    """Tensors, and None wherever None was saved."""
+    needs_input_grad: tuple[bool, ...]
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+    def set_materialize_grads(self, value: bool) -> None: ...
 
 
 def is_training(*tensors: Tensor | None) -> bool:

@@ -1,13 +1,21 @@
 """Autograd and torch.compile for every back end's convolution kernels."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attnzoo.backends.autograd import Gradients, is_training, plain_backward, signature, suits_kernels
+from attnzoo.backends.autograd import (
+    Context,
+    Gradients,
+    Signature,
+    is_training,
+    plain_backward,
+    signature,
+    suits_kernels,
+)
 from attnzoo.backends.lazy import kernel_module
 from attnzoo.ops.dispatch import Form, record
 from attnzoo.ops.enlarged import convolve_enlarged
@@ -86,10 +94,17 @@ def plain(options: Options, x: Tensor, weight: Tensor, bias: Tensor | None) -> S
     return (F.relu(layer(x)) if options.relu else layer(x),)
 
 
+class _Context(Context, Protocol):
+    kernels: str
+    relu: bool
+    scale: int
+    signature: Signature
+
+
 class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kernels: str, relu: bool, scale: int
+        ctx: _Context, x: Tensor, weight: Tensor, bias: Tensor | None, kernels: str, relu: bool, scale: int
     ) -> tuple[Tensor, ...]:
         options = Options(relu, scale)
         results = _forward(kernels, x, weight, bias, options, True)
@@ -101,7 +116,7 @@ class _Convolve(torch.autograd.Function):
         return tuple(results[: _count(options)])
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Gradients:
+    def backward(ctx: _Context, *grads: Tensor) -> Gradients:
         x, weight, bias, *kept = saved = ctx.saved_tensors
         options, needs = Options(ctx.relu, ctx.scale), ctx.needs_input_grad
         wanted = Wanted(needs[0], needs[1] or needs[2])

@@ -3,14 +3,23 @@
 import functools
 import math
 from collections.abc import Callable, Container, Sequence
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
 
 from attnzoo.backends import ledger
-from attnzoo.backends.autograd import Gradients, is_training, plain_backward, signature, suits_kernels
+from attnzoo.backends.autograd import (
+    Context,
+    Gradients,
+    Signature,
+    is_training,
+    plain_backward,
+    signature,
+    suits_kernels,
+)
 from attnzoo.backends.lazy import kernel_module
+from attnzoo.backends.ledger import Ledger
 from attnzoo.backends.loops import DEPTH, Shape, is_dense
 from attnzoo.backends.passes import MOST_SUMS, MOST_TERMS, Like, Passes, Peak, Sum, Term, converted, exact_dtype
 from attnzoo.ops import gating
@@ -43,8 +52,8 @@ def forms(backend: str, dtypes: Container[torch.dtype]) -> list[tuple[Op[..., An
         plain = all(base_of(x).dtype == first.dtype and _parts(x)[1] is None and takes_map(x) for x in maps)
         return 1 < len(maps) <= MOST_TERMS and alike and plain and takes_map(first, *gates)
 
-    def form(name: str, run: Callable[..., Any], takes: Callable[..., bool]) -> Form:
-        def with_passes(*args: object, **options: object) -> Any:
+    def form(name: str, run: Callable[..., object], takes: Callable[..., bool]) -> Form:
+        def with_passes(*args: object, **options: object) -> object:
             return run(kernel_module(module), *args, **options)
 
         return Form(backend, name, with_passes, takes=takes)
@@ -73,12 +82,28 @@ def _defer(passes: Passes, x: Map, gate: Tensor) -> Deferred:
     return Deferred(base, gate, state)
 
 
-def _save(ctx: Any, passes: Passes, *tensors: Tensor | None) -> None:
+class _Context(Context, Protocol):
+    passes: Passes
+    like: Like
+    signature: Signature
+    ledger: Ledger | None
+
+
+class _PoolContext(_Context, Protocol):
+    means: tuple[Axes, ...]
+    maximum: Axes | None
+
+
+class _SumContext(_Context, Protocol):
+    ledgers: Sequence[Ledger | None]
+
+
+def _save(ctx: _Context, passes: Passes, *tensors: Tensor | None) -> None:
     ctx.save_for_backward(*tensors)
     ctx.passes, ctx.like, ctx.signature = passes, Like.of(cast(Tensor, tensors[0])), signature(tensors)
 
 
-def _may_launch(ctx: Any, saved: Sequence[Tensor | None], grads: Sequence[Tensor]) -> bool:
+def _may_launch(ctx: _Context, saved: Sequence[Tensor | None], grads: Sequence[Tensor]) -> bool:
     return not torch.compiler.is_compiling() and suits_kernels(saved, ctx.signature, grads)
 
 
@@ -95,13 +120,15 @@ def _scale(passes: Passes, x: Map, gate: Tensor) -> Tensor:
 
 class _Scale(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gate: Tensor, other: Tensor | None, passes: Passes, state: object) -> Tensor:
+    def forward(
+        ctx: _Context, x: Tensor, gate: Tensor, other: Tensor | None, passes: Passes, state: Ledger | None
+    ) -> Tensor:
         _save(ctx, passes, x, gate, other)
         ctx.ledger = state
         return passes.spread(ctx.like, [Term(x, gate, other)], None)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
+    def backward(ctx: _Context, grad: Tensor) -> Gradients:
         x, gate, other = saved = ctx.saved_tensors
         if not _may_launch(ctx, saved, (grad,)):
             return *plain_backward(lambda *inputs: (_product(*inputs),), saved, (grad,)), None, None
@@ -146,11 +173,11 @@ def _statistics(
 class _Pool(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: _PoolContext,
         x: Tensor,
         gate: Tensor | None,
         passes: Passes,
-        state: object,
+        state: Ledger | None,
         means: tuple[Axes, ...],
         maximum: Axes | None,
     ) -> tuple[Tensor, ...]:
@@ -160,13 +187,16 @@ class _Pool(torch.autograd.Function):
         return tuple(converted(statistic, x.dtype) for statistic in statistics[: len(means) + (maximum is not None)])
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Gradients:
+    def backward(ctx: _PoolContext, *grads: Tensor) -> Gradients:
         x, gate, *peaks = saved = ctx.saved_tensors
         if not _may_launch(ctx, saved, grads):
 
-            def plain(*inputs: Any) -> list[Tensor]:
-                y = _product(*inputs)
-                return [*gating.means.reference(y, *ctx.means), *([y.amax(ctx.maximum, keepdim=True)] if peaks else [])]
+            def plain(x: Tensor, gate: Tensor | None) -> list[Tensor]:
+                y = _product(x, gate)
+                return [
+                    *gating.means.reference(y, *ctx.means),
+                    *([] if ctx.maximum is None else [y.amax(ctx.maximum, keepdim=True)]),
+                ]
 
             return *plain_backward(plain, (x, gate), grads), None, None, None, None
         like, exact = ctx.like, exact_dtype(x.dtype)
@@ -192,7 +222,7 @@ class _GatedSum(torch.autograd.Function):
     """Keeps the last map at its own size, and resizes it again in the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, passes: Passes, states: Sequence[object], *tensors: Tensor) -> Tensor:
+    def forward(ctx: _SumContext, passes: Passes, states: Sequence[Ledger | None], *tensors: Tensor) -> Tensor:
         _save(ctx, passes, *tensors)
         ctx.ledgers = states
         (*maps, last), gates = tensors[: len(states)], tensors[len(states) :]
@@ -200,7 +230,7 @@ class _GatedSum(torch.autograd.Function):
         return passes.spread(ctx.like, [Term(x, gate) for x, gate in zip(maps, gates, strict=True)], None)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
+    def backward(ctx: _SumContext, grad: Tensor) -> Gradients:
         saved, count = ctx.saved_tensors, len(ctx.ledgers)
         if not _may_launch(ctx, saved, (grad,)):
 

@@ -1,21 +1,24 @@
 """Equivalent forms in plain torch operators, for any device."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from typing_extensions import Unpack
 
 from attnzoo.ops import layout, moments, resampling
 from attnzoo.ops.convolution import convolve, keeps_size, result_dtype
-from attnzoo.ops.dispatch import REWRITES, Form, Map, Op
+from attnzoo.ops.dispatch import REWRITES, Conditions, Form, Map, Op
 from attnzoo.ops.gating import mean, mean_and_max_along
 from attnzoo.ops.safety import Conv, tensors_of
 
 
-def _rewrite(op: Op[..., Any], **conditions: Any) -> Any:
-    return lambda run: op.register(Form(REWRITES, run.__name__.lstrip("_"), run, **{"compiles": True, **conditions}))
+def _rewrite(op: Op[..., Any], **conditions: Unpack[Conditions]) -> Callable[[Callable[..., object]], None]:
+    conditions.setdefault("compiles", True)
+    return lambda run: op.register(Form(REWRITES, run.__name__.lstrip("_"), run, **conditions))
 
 
 _without_layers = functools.partial(_rewrite, reads_memory=False)

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypedDict, TypeVar
 
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
@@ -18,6 +18,7 @@ R = TypeVar("R")
 Predicate = Callable[..., bool | None]
 """None declines one call for a reason that may pass, such as a lack of memory, and is not remembered."""
 Describe = Callable[..., Hashable]
+Trial = Callable[[Tensor, tuple[object, ...], dict[str, object], bool], bool | None]
 
 _MOST_REMEMBERED = 4096
 
@@ -65,11 +66,23 @@ class Form:
     """Whether torch.compile should keep it. Otherwise the compiler gets the reference form to fuse."""
     reads_memory: bool = True
     """False if it only hands its arguments to torch's operators, so that their memory needs no check."""
-    trial: Callable[[Tensor, tuple[Any, ...], dict[str, Any], bool], bool | None] | None = None
+    trial: Trial | None = None
     """The last and dearest question, given the first map, the arguments, and whether a gain is still to be shown."""
 
     def least(self, training: bool) -> float:
         return self.smallest if training or self.smallest_in_inference is None else self.smallest_in_inference
+
+
+class Conditions(TypedDict, total=False):
+    """The fields of a `Form` that say when it runs."""
+
+    devices: Collection[str] | None
+    takes: Predicate
+    worthwhile: Predicate
+    smallest: int
+    smallest_in_inference: float | None
+    compiles: bool
+    reads_memory: bool
 
 
 class Op(Generic[P, R]):
@@ -122,7 +135,7 @@ class Op(Generic[P, R]):
         return form.run(*args, **options)
 
     def _choose(
-        self, args: tuple[Any, ...], options: dict[str, Any], eager: bool, description: Hashable
+        self, args: tuple[Any, ...], options: dict[str, object], eager: bool, description: Hashable
     ) -> Form | None:
         first = args[0][0] if type(args[0]) is tuple else args[0]
         x = first.base if type(first) is Deferred else first

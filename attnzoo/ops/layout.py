@@ -15,11 +15,11 @@ CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 def space_of(x: Tensor) -> Axes:
     """The axes after the channels."""
-    return _axes_from_2(x.ndim)
+    return (2, 3) if type(x) is Tensor and x.ndim == 4 else _axes_from_2(x.ndim)
 
 
 def _axes_from_2(ndim: int) -> Axes:
-    return (2, 3) if ndim == 4 else tuple(range(2, ndim))
+    return tuple(range(2, ndim))
 
 
 torch.fx.wrap("_axes_from_2")  # torch.fx learns a rank only when its graph runs

@@ -15,7 +15,7 @@ _PLAIN_TYPES = (Tensor, nn.Parameter)
 _INERT = (int, tuple)
 
 
-def may_rewrite(x: Any) -> bool:
+def may_rewrite(x: Tensor) -> bool:
     """False wherever the equations themselves are wanted: tracing, export, counting, torch.func."""
     return (
         compat.COMPLETE

@@ -2,16 +2,15 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
-from attnzoo.compat import tree_leaves, tree_map_only
+from attnzoo.compat import ConvNd, tree_leaves, tree_map_only
 
-_CONVOLUTIONS = nn.modules.conv._ConvNd
 _GUESSED_TOKENS = 16
 _GUESSED_SIZES = {1: (1024, 16000), 2: (224, 256, 512, 48), 3: (32, 96)}
 
@@ -29,7 +28,7 @@ class Inputs:
     def map(self, function: Callable[[Tensor], Tensor]) -> "Inputs":
         return Inputs(*tree_map_only(Tensor, function, (self.args, self.kwargs)))
 
-    def map_objects(self, function: Callable[[Any], Any]) -> "Inputs":
+    def map_objects(self, function: Callable[[object], object]) -> "Inputs":
         """Like `map`, for every leaf that is no tensor."""
         return Inputs(*tree_map_only(lambda leaf: not isinstance(leaf, Tensor), function, (self.args, self.kwargs)))
 
@@ -37,7 +36,7 @@ class Inputs:
         return ", ".join(str(tuple(tensor.shape)) for tensor in self.tensors())
 
 
-def as_inputs(model: nn.Module, *examples: Any, **kwargs: Any) -> Inputs:
+def as_inputs(model: nn.Module, *examples: object, **kwargs: object) -> Inputs:
     """Shapes become meta tensors. A lone tuple is the arguments, and a lone dict the keywords."""
     lone = examples[0] if len(examples) == 1 else None
     if isinstance(lone, Mapping) and not _takes_dict(model, lone):
@@ -68,7 +67,7 @@ def guess_inputs(model: nn.Module, batch: int) -> Iterator[Inputs]:
 def _guess_shapes(model: nn.Module) -> Iterator[tuple[int, ...]]:
     layers = _input_layers(model)
     first = next(layers, None)
-    convolution = next((layer for layer in model.modules() if isinstance(layer, _CONVOLUTIONS)), None)
+    convolution = next((layer for layer in model.modules() if isinstance(layer, ConvNd)), None)
     if isinstance(first, nn.Embedding):
         yield (_GUESSED_TOKENS,)
     elif first is not None and first is not convolution:
@@ -86,7 +85,7 @@ def _guess_shapes(model: nn.Module) -> Iterator[tuple[int, ...]]:
 
 
 def _input_layers(model: nn.Module) -> Iterator[nn.Module]:
-    kinds = (_CONVOLUTIONS, nn.Linear, nn.Embedding, nn.MultiheadAttention, nn.RNNBase)
+    kinds = (ConvNd, nn.Linear, nn.Embedding, nn.MultiheadAttention, nn.RNNBase)
     return (layer for layer in model.modules() if isinstance(layer, kinds))
 
 
@@ -98,7 +97,7 @@ def configured_sizes(model: nn.Module, rank: int) -> Iterator[tuple[int, ...]]:
     """The input sizes that the model's attributes and configuration name."""
     config = getattr(model, "config", None)
     names = ("img_size", "image_size", "sample_size")
-    found: list[Any] = [vars(module).get(name) for module in itertools.islice(model.modules(), 4) for name in names]
+    found: list[object] = [vars(module).get(name) for module in itertools.islice(model.modules(), 4) for name in names]
     found += [getattr(config, name, None) for name in names]
     found.append((getattr(model, "pretrained_cfg", None) or {}).get("input_size", (0,))[1:])
     for size in found:
@@ -108,12 +107,12 @@ def configured_sizes(model: nn.Module, rank: int) -> Iterator[tuple[int, ...]]:
             yield tuple(size)
 
 
-def is_shape(value: Any) -> Any:
+def is_shape(value: object) -> TypeGuard[Sequence[int]]:
     """Whether `value` is a tuple or list of integers."""
     return isinstance(value, tuple | list) and len(value) > 0 and all(type(size) is int for size in value)
 
 
-def _takes_dict(model: nn.Module, example: Mapping[Any, Any]) -> bool:
+def _takes_dict(model: nn.Module, example: Mapping[str, object]) -> bool:
     try:
         inspect.signature(model.forward).bind(**example)
     except TypeError:
@@ -121,7 +120,7 @@ def _takes_dict(model: nn.Module, example: Mapping[Any, Any]) -> bool:
     return False
 
 
-def _placeholder(model: nn.Module, shape: Any) -> Tensor:
+def _placeholder(model: nn.Module, shape: Sequence[int]) -> Tensor:
     if min(shape) < 1:
         raise ValueError(f"Every size in an input shape must be at least 1, got {tuple(shape)}.")
     if len(shape) <= 2 and isinstance(next(_input_layers(model), None), nn.Embedding):

@@ -2,15 +2,18 @@
 
 import functools
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from typing import Any, Final, Literal
 
 import torch
 from torch import Tensor, nn
 
 from attnzoo import compat
+from attnzoo.compat import OpOverload
 
 _META = torch.device("meta")
+_FIRST_ARGUMENT: Final = "first argument"
+_Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
 
 
 class Observer:
@@ -32,15 +35,15 @@ class Observer:
         """The module returns. The model goes on with what this returns."""
         return output
 
-    def knows(self, operator: Any) -> bool:
+    def knows(self, operator: OpOverload) -> bool:
         """If false for a composite operator, its parts are reported instead."""
         return True
 
-    def operator(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    def operator(self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         """An operator has run."""
 
 
-def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+def tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
     """The tensors among an operator's arguments or results."""
     for value in values:
         if isinstance(value, Tensor):
@@ -56,7 +59,7 @@ def to_meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
 
 
-class Interceptor(compat.TorchDispatchMode):
+class Interceptor(compat.EagerDispatchMode):
     """Runs operators for an `Observer`, and keeps writes away from tensors that outlive the run."""
 
     def __init__(self, observer: Observer, own: Iterable[Tensor]) -> None:
@@ -66,13 +69,15 @@ class Interceptor(compat.TorchDispatchMode):
         self._writable = _storages(own)
         self._copies: dict[int, torch.UntypedStorage] = {}
         self._originals: list[Tensor] = []
-        self._known_results: dict[Any, Any] = {}
+        self._known_results: dict[Hashable, _Layout | Literal["first argument"]] = {}
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing compiles during a dry run, and the default imports the compiler
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: Collection[type],
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if not self.observer.knows(func) and _is_composite(func):
             with self:
@@ -87,7 +92,7 @@ class Interceptor(compat.TorchDispatchMode):
         """Whether the tensor's memory was there before the run."""
         return compat.has_storage(tensor) and compat.storage_id(tensor) not in self._writable
 
-    def _for_real(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _for_real(self, func: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         for tensor in tensors_in(compat.written(func, args, kwargs)):
             if self.is_foreign(tensor) and compat.storage_id(tensor) not in self._copies:
                 self._originals.append(tensor)  # or its number could pass to another storage
@@ -107,13 +112,13 @@ class Interceptor(compat.TorchDispatchMode):
             return tensor
         return tensor.new_empty(0).set_(copied, tensor.storage_offset(), tensor.shape, tensor.stride())
 
-    def _on_meta(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if func.is_view and func._opname != "to":
+    def _on_meta(self, func: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        if func.is_view and compat.operator_name(func) != "to":
             return func(*args, **kwargs)
         # Most meta kernels are written in Python, and networks repeat the same few calls.
         key = (func, _signature(args), _signature(kwargs.items()))
         known = self._known_results.get(key)
-        if known is _FIRST_ARGUMENT:
+        if known == _FIRST_ARGUMENT:
             return args[0]
         if known is not None:
             return torch.empty_strided(known[0], known[1], dtype=known[2], device=_META)
@@ -138,7 +143,13 @@ class Exports(torch.overrides.TorchFunctionMode):
         super().__init__()
         self._interceptor = interceptor
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Collection[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if func in (Tensor.numpy, Tensor.__array__) and self._interceptor.is_foreign(args[0]):
             args = (args[0].clone(), *args[1:])
         return func(*args, **(kwargs or {}))
@@ -148,13 +159,10 @@ def _storages(tensors: Iterable[Tensor]) -> set[int]:
     return {compat.storage_id(tensor) for tensor in tensors if compat.has_storage(tensor)}
 
 
-_FIRST_ARGUMENT = object()
-
-
 _is_composite = functools.cache(compat.is_composite)
 
 
-def _signature(values: Iterable[Any]) -> tuple[Any, ...]:
+def _signature(values: Iterable[object]) -> tuple[object, ...]:
     return tuple(
         # A real tensor's values may decide the result, so it matches nothing.
         (value.shape, value.stride(), value.dtype, value.is_meta or object())
@@ -166,10 +174,10 @@ def _signature(values: Iterable[Any]) -> tuple[Any, ...]:
     )
 
 
-def _moved(value: Any, func: Any) -> Any:
+def _moved(value: object, func: OpOverload) -> object:
     """Real constants follow the activations to the meta device. Indices may stay where they are."""
     if isinstance(value, Tensor):
         return value if value.is_meta or (value.is_cpu and value.ndim == 0) else to_meta(value)
-    if isinstance(value, list | tuple) and not func._opname.startswith("index"):
+    if isinstance(value, list | tuple) and not compat.operator_name(func).startswith("index"):
         return [_moved(item, func) for item in value]
     return _META if isinstance(value, torch.device) else value

@@ -13,7 +13,7 @@ import operator
 import site
 import sys
 import types
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Collection, Iterator, Set
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ def is_helper(value: object) -> bool:
     return issubclass(kind, _RECORDS) or not _is_library(kind.__module__)
 
 
-def attributes(value: object) -> dict[str, Any]:
+def attributes(value: object) -> dict[str, object]:
     """The object's own table, without asking its `__getattr__`."""
     try:
         return object.__getattribute__(value, "__dict__")
@@ -52,7 +52,7 @@ def attributes(value: object) -> dict[str, Any]:
         return {}
 
 
-def slots(value: object) -> Iterator[tuple[Any, Any]]:
+def slots(value: object) -> Iterator[tuple[types.MemberDescriptorType, object]]:
     """The descriptor and content of each slot that is filled."""
     for kind in type(value).__mro__:
         for slot in vars(kind).values() if "__slots__" in vars(kind) else ():
@@ -67,12 +67,12 @@ class Outside:
     def __init__(self) -> None:
         self._seen: dict[int, object] = {}
         self._undo: list[Callable[[], object]] = []
-        self._caches: list[tuple[Any, int]] = []
+        self._caches: list[tuple[functools._lru_cache_wrapper[object], int]] = []
         self._classes: dict[type, int] = {}
         self._names = {"forward": 0, "__call__": 0}
         self._calls: dict[int, int] = {}
         """As in the two tables above: through how many calls in installed packages each thing was reached."""
-        self._waiting: collections.deque[tuple[Any, int, int]] = collections.deque()
+        self._waiting: collections.deque[tuple[object, int, int]] = collections.deque()
         self._in_modules: set[int] = set()
 
     def __contains__(self, value: object) -> bool:
@@ -120,7 +120,7 @@ class Outside:
         self._seen[id(value)], self._calls[id(value)] = value, calls
         return True
 
-    def _remember(self, value: Any, calls: int) -> Iterator[Any]:
+    def _remember(self, value: Any, calls: int) -> Iterator[object]:
         """Arrange to restore `value` itself, and yield what it holds."""
         kind = type(value)
         if kind is types.FunctionType:
@@ -212,7 +212,7 @@ def _is_definition(value: object) -> bool:
     return issubclass(type(value), _DEFINITIONS)
 
 
-def _restore_variables(space: dict[str, Any], saved: dict[str, Any]) -> None:
+def _restore_variables(space: dict[str, object], saved: dict[str, object]) -> None:
     for name, old in saved.items():
         if (new := space.get(name, _ABSENT)) is not old and not _is_definition(new):
             if old is _ABSENT:
@@ -221,14 +221,14 @@ def _restore_variables(space: dict[str, Any], saved: dict[str, Any]) -> None:
                 space[name] = old
 
 
-def _restore_class(kind: type, saved: dict[str, Any]) -> None:
+def _restore_class(kind: type, saved: dict[str, object]) -> None:
     for name in saved.keys() | vars(kind).keys():
         old, new = saved.get(name, _ABSENT), vars(kind).get(name, _ABSENT)
         if new is not old and not _is_definition(new) and not name.startswith("__"):
             delattr(kind, name) if old is _ABSENT else setattr(kind, name, old)
 
 
-def _restore_dict(table: dict[Any, Any], saved: dict[Any, Any]) -> None:
+def _restore_dict(table: dict[object, object], saved: dict[object, object]) -> None:
     now = dict(dict.items(table))
     if not (_are_same(now, saved) and _are_same(now.values(), saved.values())):
         plain: Any = collections.OrderedDict if isinstance(table, collections.OrderedDict) else dict
@@ -237,11 +237,11 @@ def _restore_dict(table: dict[Any, Any], saved: dict[Any, Any]) -> None:
             plain.__setitem__(table, key, value)
 
 
-def _restore_items(container: Any, saved: list[Any]) -> None:
+def _restore_items(container: list[object] | set[object] | collections.deque[object], saved: list[object]) -> None:
     if not _are_same(container, saved):
         container.clear()
         container.update(saved) if isinstance(container, set) else container.extend(saved)
 
 
-def _are_same(a: Any, b: Any) -> bool:
+def _are_same(a: Collection[object], b: Collection[object]) -> bool:
     return len(a) == len(b) and all(map(operator.is_, a, b))

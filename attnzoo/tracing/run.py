@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import sys
 import traceback
 import warnings
 import weakref
@@ -147,7 +146,7 @@ class _Calls:
                 output = result
         return output
 
-    def _try(self, hook: Callable[..., Any], *arguments: Any) -> Any:
+    def _try(self, hook: Callable[..., Any], *arguments: object) -> Any:
         """A hook that reads values most likely logs them, so the run goes on without it if it can."""
         try:
             return hook(*arguments)
@@ -172,7 +171,7 @@ def _isolated(device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
-        if "torch._dynamo" in sys.modules:
+        if compat.is_compiler_imported():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.no_grad())
         stack.enter_context(warnings.catch_warnings())

@@ -9,13 +9,16 @@ import random
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from attnzoo import compat
 from attnzoo.tracing.outside import ATOMS, DEEPEST, LARGEST_COPY, LONGEST, Outside, attributes, is_helper, slots
+
+_T = TypeVar("_T")
 
 _STREAMS = (random.Random, np.random.RandomState, np.random.Generator, itertools.count, bytearray)
 
@@ -39,7 +42,7 @@ def weightless_copy(model: nn.Module) -> nn.Module:
 def _wrapped(module: nn.Module) -> nn.Module | None:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return module._modules["module"]
-    return None if isinstance(module, torch.jit.ScriptModule) else module._modules.get("_orig_mod")
+    return compat.compiled_original(module)
 
 
 class Shadow:
@@ -51,7 +54,7 @@ class Shadow:
     """
 
     def __init__(
-        self, model: nn.Module, stand_in: Callable[[Tensor], Tensor], call: Callable[..., Any], outside: Outside
+        self, model: nn.Module, stand_in: Callable[[Tensor], Tensor], call: Callable[..., object], outside: Outside
     ) -> None:
         self._stand_in = stand_in
         self._outside = outside
@@ -64,7 +67,8 @@ class Shadow:
             outside.watch(type(module))
         for (path, module), twin in zip(originals, self._modules, strict=True):
             self._fill(twin, module)
-            twin.__dict__.update(training=False, _compiled_call_impl=functools.partial(call, path, twin))
+            twin.__dict__["training"] = False
+            compat.redirect_calls(twin, functools.partial(call, path, twin))
             if (inner := _wrapped(twin)) is not None:
                 twin.__dict__["forward"] = inner
         self.model = self._modules[0]
@@ -75,7 +79,7 @@ class Shadow:
             twin.__dict__.clear()
         self._twins.clear()
 
-    def twin(self, value: Any) -> Any:
+    def twin(self, value: _T) -> _T:
         """What stands for `value` in the run."""
         kind = type(value)
         if issubclass(kind, ATOMS) and not issubclass(kind, Tensor):
@@ -86,7 +90,7 @@ class Shadow:
             return value
         return self._twins.setdefault(id(value), self._copy(value))
 
-    def _copy(self, value: Any) -> Any:
+    def _copy(self, value: Any) -> object:
         kind = type(value)
         if issubclass(kind, Tensor):
             return self._stand_in(value)
@@ -115,7 +119,7 @@ class Shadow:
             )
         return self._copy_object(value) if is_helper(value) else self._copy_callable(value)
 
-    def _copy_dict(self, value: dict[Any, Any]) -> Any:
+    def _copy_dict(self, value: dict[object, object]) -> dict[object, object]:
         if type(value) in (dict, collections.OrderedDict):
             twin = self._twins[id(value)] = value.copy()
         else:
@@ -137,7 +141,7 @@ class Shadow:
                 twin[self.twin(key)] = twin.pop(key)
         return twin
 
-    def _copy_object(self, value: Any) -> Any:
+    def _copy_object(self, value: object) -> object:
         is_module = isinstance(value, nn.Module)
         if self._depth >= DEEPEST and not is_module:
             return value
@@ -152,12 +156,12 @@ class Shadow:
         self._depth -= not is_module
         return twin
 
-    def _fill(self, twin: Any, value: Any) -> None:
+    def _fill(self, twin: object, value: object) -> None:
         attributes(twin).update({name: self.twin(item) for name, item in list(attributes(value).items())})
         for slot, content in slots(value):
             slot.__set__(twin, self.twin(content))
 
-    def _copy_callable(self, value: Any) -> Any:
+    def _copy_callable(self, value: Any) -> object:
         kind = type(value)
         if kind is types.MethodType:
             return types.MethodType(self.twin(value.__func__), self.twin(value.__self__))

@@ -35,7 +35,7 @@ def _register(
     """Offer `form` where it compiles and `is_right` and, unless it is forced, where it beats the reference form."""
     ours, theirs = contest or (form.run, op.reference)
 
-    def trial(x: Tensor, args: tuple[Any, ...], options: dict[str, Any], must_win: bool) -> bool | None:
+    def trial(x: Tensor, args: tuple[object, ...], options: dict[str, object], must_win: bool) -> bool | None:
         works = checks.compiler_works(x.device) and (is_right is None or is_right(*args, **options))
         return works and (not must_win or race.wins(form.name, ours, theirs, x, args, options))
 

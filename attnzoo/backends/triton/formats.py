@@ -1,7 +1,6 @@
 """Changes of memory format on a GPU, whose library would otherwise reorder half precision at every layer."""
 
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,10 +47,10 @@ def _changes_format(x: Tensor, a: Tensor, b: Tensor) -> bool:
 
 class _ContiguousSum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+    def forward(ctx: object, a: Tensor, b: Tensor) -> Tensor:
         return torch.add(a, b, out=a.new_empty(a.shape))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: object, grad: Tensor) -> tuple[Tensor, Tensor]:
         grad = grad.movedim(1, -1).contiguous().movedim(-1, 1)  # vmap takes no memory format
         return grad, grad

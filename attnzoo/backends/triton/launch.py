@@ -1,11 +1,14 @@
 """Start a kernel on its tensors' device and that device's current stream."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
+if TYPE_CHECKING:
+    from triton import JITFunction
 
-def launch(kernel: Any, programs: int, device: torch.device, warps: int = 4, **arguments: Any) -> None:
+
+def launch(kernel: "JITFunction", programs: int, device: torch.device, warps: int = 4, **arguments: object) -> None:
     """Run `programs` instances of `kernel`."""
     # Left to guess a budget of registers, ptxas spills a few values to keep within it.
     options = {"num_warps": warps} if torch.version.hip else {"num_warps": warps, "maxnreg": 255}

@@ -8,10 +8,11 @@ loops it varies in give its offsets. Programs never share a result: each writes 
 # ruff: noqa: SIM102  Triton must not see the second condition
 # mypy: ignore-errors
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 LOOP_BITS = (8, 4, 2, 1)
 """From the outermost loop."""
@@ -27,16 +28,20 @@ class Tiling(NamedTuple):
     folded: bool
 
 
+Slot = Tensor | int | None
+"""A tensor, or in an upper-case argument the bits of its loops. None if the call has no such tensor."""
+
+
 class Statistics(NamedTuple):
-    first: Any
-    second: Any
-    peak: Any
-    ties: Any
+    first: Slot
+    second: Slot
+    peak: Slot
+    ties: Slot
 
 
 class Factors(NamedTuple):
-    first: Any
-    second: Any
+    first: Slot
+    second: Slot
 
 
 @triton.jit

@@ -71,7 +71,7 @@ def _reduce(like: Like, x: Tensor, term: Term | None, sums: Sequence[Sum], plan:
     results = [torch.empty_strided(*layout, dtype=torch.float32, device=x.device) for layout in plan.layouts]
     count, inputs = len(sums), len(plan.loops) - len(results)
 
-    def statistics(values: Sequence[Any]) -> kernels.Statistics:
+    def statistics(values: Sequence[kernels.Slot]) -> kernels.Statistics:
         return kernels.Statistics(*filled(values[:count], 2), *filled(values[count:], 2))
 
     launch(
@@ -93,7 +93,7 @@ def _reduce(like: Like, x: Tensor, term: Term | None, sums: Sequence[Sum], plan:
     return merge_parts(results[:count], results[count:], len(like.shape))
 
 
-def _aligned(like: Like, tensor: Tensor | None) -> Any:
+def _aligned(like: Like, tensor: Tensor | None) -> Tensor | None:
     """At another address, other machine code would run than was checked."""
     if tensor is None:
         return None

@@ -6,8 +6,8 @@ Calls of about the same size share a verdict. Launches from Python count, since 
 import copy
 import math
 import time
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,8 @@ from attnzoo.ops.gating import base_of
 from attnzoo.ops.safety import Conv, are_readable, tensors_of
 from attnzoo.utils.devices import is_out_of_memory
 
-Contest = tuple[Callable[..., Any], Callable[..., Any]]
+Contestant = Callable[..., Tensor | Sequence[Tensor]]
+Contest = tuple[Contestant, Contestant]
 """The same function with a kernel and without."""
 
 _MOST_ELEMENTS = 1 << 25
@@ -32,11 +33,11 @@ _verdicts: dict[Hashable, bool] = {}
 
 def wins(
     name: str,
-    ours: Callable[..., Any],
-    theirs: Callable[..., Any],
+    ours: Contestant,
+    theirs: Contestant,
     x: Tensor,
-    args: tuple[Any, ...],
-    options: dict[str, Any],
+    args: tuple[object, ...],
+    options: dict[str, object],
 ) -> bool | None:
     """Whether `ours` is at least as fast as `theirs` on arguments like these, with a backward pass in training.
 
@@ -51,15 +52,16 @@ def wins(
             return None
         with aside():
             leaves: list[Tensor] = []
-            copies = _copied(args, max(1, _MOST_ELEMENTS * len(x) // x.numel()), leaves)
-            ours_time, theirs_time = (_seconds(lambda f=f: f(*copies, **options), leaves) for f in (ours, theirs))  # type: ignore[misc]
+            samples = max(1, _MOST_ELEMENTS * len(x) // x.numel())
+            copies = [_copied(argument, samples, leaves) for argument in args]
+            ours_time, theirs_time = (_seconds(partial(f, *copies, **options), leaves) for f in (ours, theirs))
         if ours_time == math.inf:
             return None
         _verdicts[key] = ours_time <= theirs_time
     return _verdicts[key]
 
 
-def _kind(value: Any) -> Hashable:
+def _kind(value: object) -> Hashable:
     if isinstance(value, Tensor):
         return tuple([size == 1 for size in value.shape])
     if isinstance(value, Conv):
@@ -67,7 +69,7 @@ def _kind(value: Any) -> Hashable:
     return tuple(map(_kind, value)) if isinstance(value, tuple) else value
 
 
-def _copied(value: Any, samples: int, leaves: list[Tensor]) -> Any:
+def _copied(value: object, samples: int, leaves: list[Tensor]) -> object:
     """`value`, cut off from the caller's graph. Its tensors are added to `leaves`."""
     if isinstance(value, Tensor | Deferred):
         leaves.append(base_of(value)[:samples].detach().requires_grad_(torch.is_grad_enabled()))
@@ -85,7 +87,7 @@ def _copied(value: Any, samples: int, leaves: list[Tensor]) -> Any:
     return tuple(_copied(item, samples, leaves) for item in value) if isinstance(value, tuple) else value
 
 
-def _seconds(function: Callable[[], Any], leaves: list[Tensor]) -> float:
+def _seconds(function: Contestant, leaves: list[Tensor]) -> float:
     def step() -> None:
         result = function()
         if torch.is_grad_enabled():
