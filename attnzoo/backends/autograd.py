@@ -6,10 +6,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from attnzoo.backends.passes import Kinds, kinds_of
 from attnzoo.ops.safety import are_readable, may_rewrite
 
 Gradients = tuple[Tensor | None, ...]
-Signature = list[tuple[torch.Size, torch.dtype] | None]
 
 
 class Context(Protocol):
@@ -28,19 +28,14 @@ def is_training(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors])  # noqa: C419
 
 
-def signature(tensors: Sequence[Tensor | None]) -> Signature:
-    """What a backward kernel assumes about the tensors that were saved for it."""
-    return [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors]
-
-
-def suits_kernels(saved: Sequence[Tensor | None], expected: Signature, grads: Sequence[Tensor]) -> bool:
+def suits_kernels(saved: Sequence[Tensor | None], expected: Kinds, grads: Sequence[Tensor]) -> bool:
     """False in a backward pass that is itself differentiated or vectorised.
 
     Saved tensors are checked again, since hooks and sharding can replace or free them after the forward pass.
     """
     if torch.is_grad_enabled() or not may_rewrite(grads[0]):
         return False
-    return are_readable((saved, grads), grads[0].device) and signature(saved) == expected
+    return are_readable((saved, grads), grads[0].device) and kinds_of(saved) == expected
 
 
 def plain_backward(

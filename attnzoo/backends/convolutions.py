@@ -7,16 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attnzoo.backends.autograd import (
-    Context,
-    Gradients,
-    Signature,
-    is_training,
-    plain_backward,
-    signature,
-    suits_kernels,
-)
+from attnzoo.backends.autograd import Context, Gradients, is_training, plain_backward, suits_kernels
 from attnzoo.backends.lazy import kernel_module
+from attnzoo.backends.passes import Kinds, kinds_of
 from attnzoo.ops.dispatch import Form, record
 from attnzoo.ops.enlarged import convolve_enlarged
 
@@ -98,7 +91,7 @@ class _Context(Context, Protocol):
     kernels: str
     relu: bool
     scale: int
-    signature: Signature
+    kinds: Kinds
 
 
 class _Convolve(torch.autograd.Function):
@@ -112,7 +105,7 @@ class _Convolve(torch.autograd.Function):
         ctx.save_for_backward(*saved)
         ctx.kernels, ctx.relu, ctx.scale = kernels, relu, scale
         if not torch.compiler.is_compiling():
-            ctx.signature = signature(saved)
+            ctx.kinds = kinds_of(saved)
         return tuple(results[: _count(options)])
 
     @staticmethod
@@ -122,7 +115,7 @@ class _Convolve(torch.autograd.Function):
         wanted = Wanted(needs[0], needs[1] or needs[2])
         if torch.compiler.is_compiling():
             found = torch.ops.attnzoo.convolve_backward(ctx.kernels, x, weight, *options, kept, list(grads), *wanted)
-        elif suits_kernels(saved, ctx.signature, grads):
+        elif suits_kernels(saved, ctx.kinds, grads):
             found = _load(ctx.kernels).backward(x, weight, options, kept, grads, wanted)
         else:
             found = plain_backward(lambda *inputs: plain(options, *inputs), (x, weight, bias), grads)

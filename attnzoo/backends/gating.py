@@ -9,19 +9,23 @@ import torch
 from torch import Tensor
 
 from attnzoo.backends import ledger
-from attnzoo.backends.autograd import (
-    Context,
-    Gradients,
-    Signature,
-    is_training,
-    plain_backward,
-    signature,
-    suits_kernels,
-)
+from attnzoo.backends.autograd import Context, Gradients, is_training, plain_backward, suits_kernels
 from attnzoo.backends.lazy import kernel_module
 from attnzoo.backends.ledger import Ledger
 from attnzoo.backends.loops import DEPTH, Shape, is_dense
-from attnzoo.backends.passes import MOST_SUMS, MOST_TERMS, Like, Passes, Peak, Sum, Term, converted, exact_dtype
+from attnzoo.backends.passes import (
+    MOST_SUMS,
+    MOST_TERMS,
+    Kinds,
+    Like,
+    Passes,
+    Peak,
+    Sum,
+    Term,
+    converted,
+    exact_dtype,
+    kinds_of,
+)
 from attnzoo.ops import gating
 from attnzoo.ops.dispatch import Deferred, Form, Map, Op
 from attnzoo.ops.gating import Axes, base_of
@@ -85,7 +89,7 @@ def _defer(passes: Passes, x: Map, gate: Tensor) -> Deferred:
 class _Context(Context, Protocol):
     passes: Passes
     like: Like
-    signature: Signature
+    kinds: Kinds
     ledger: Ledger | None
 
 
@@ -100,11 +104,11 @@ class _SumContext(_Context, Protocol):
 
 def _save(ctx: _Context, passes: Passes, *tensors: Tensor | None) -> None:
     ctx.save_for_backward(*tensors)
-    ctx.passes, ctx.like, ctx.signature = passes, Like.of(cast(Tensor, tensors[0])), signature(tensors)
+    ctx.passes, ctx.like, ctx.kinds = passes, Like.of(cast(Tensor, tensors[0])), kinds_of(tensors)
 
 
 def _may_launch(ctx: _Context, saved: Sequence[Tensor | None], grads: Sequence[Tensor]) -> bool:
-    return not torch.compiler.is_compiling() and suits_kernels(saved, ctx.signature, grads)
+    return not torch.compiler.is_compiling() and suits_kernels(saved, ctx.kinds, grads)
 
 
 def _product(x: Tensor, *gates: Tensor | None) -> Tensor:

@@ -74,7 +74,7 @@ class Passes(Protocol):
 
 
 def kinds_of(tensors: Sequence[Tensor | None]) -> Kinds:
-    """All that a plan depends on."""
+    """Their shapes and dtypes: all that a plan depends on, or a backward kernel assumes."""
     return tuple([None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors])
 
 
