@@ -5,12 +5,14 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from attnzoo.blocks.choices import CHOICES, Choices, lone_record
 from attnzoo.blocks.options import RANKS, flag, positive_int, rank
 from attnzoo.blocks.options import positive_number as positive_number
 from attnzoo.blocks.placement import Device
 from attnzoo.blocks.records import differing_options
+from attnzoo.compat import is_tracing
 from attnzoo.ops.safety import Conv
 
 _IDENTITY_KEY = "identity_start"
@@ -53,7 +55,8 @@ class Block(nn.Module):
     def check(self, x: Tensor) -> Tensor:
         """Return `x`, or raise if it is not a map with this block's channels and rank."""
         dims = self.spatial_dims if self.needs_grid else None
-        if type(x) is Tensor and not torch.jit.is_tracing() and (x.ndim == dims + 2 if dims else x.ndim > 2):
+        has_sizes = type(x) is Tensor and (is_dynamo_compiling() or not is_tracing())  # quicker than torch.jit's test
+        if has_sizes and (x.ndim == dims + 2 if dims else x.ndim > 2):
             if x.shape[1] == self.channels:
                 return x
             if x.shape[1] == self._weights_channels():
