@@ -9,7 +9,6 @@ from torch.compiler import is_dynamo_compiling
 
 from attnzoo.blocks.choices import CHOICES, Choices, lone_record
 from attnzoo.blocks.options import RANKS, flag, positive_int, rank
-from attnzoo.blocks.options import positive_number as positive_number
 from attnzoo.blocks.placement import Device
 from attnzoo.blocks.records import differing_options
 from attnzoo.compat import is_tracing
