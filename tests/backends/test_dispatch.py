@@ -15,6 +15,7 @@ from attnzoo.ops import dispatch, gating
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.enlarged import convolve_enlarged
 from tests.helpers import FORMATS, laid_out, output_and_gradients, pair
+from tests.variants import slow_except
 
 GATES = {"share", "defer", "scale"}
 EXPECTED = {
@@ -49,7 +50,7 @@ def test_kernels_run_by_default_on_large_maps(name):
     torch.testing.assert_close(got[0], equations(x), rtol=1e-5, atol=2e-5)
 
 
-@pytest.mark.parametrize("memory_format", FORMATS)
+@pytest.mark.parametrize("memory_format", slow_except(FORMATS, torch.contiguous_format))
 @pytest.mark.parametrize("shape", [(8, 16, 2048), (1, 32, 12, 16, 17)])
 @pytest.mark.parametrize("name", EXPECTED)
 def test_kernels_run_by_default_on_large_signals_and_volumes(name, shape, memory_format):
@@ -158,6 +159,8 @@ SPOILERS = {
     "pre-hook": lambda layer: layer.register_forward_pre_hook(lambda module, args: 2 * args[0]),
     "backward hook": lambda layer: layer.register_full_backward_hook(lambda *_: None),
     "reflected padding": lambda layer: setattr(layer, "padding_mode", "reflect"),
+    "dilation": lambda layer: setattr(layer, "dilation", (1, 2)),
+    "more padding": lambda layer: setattr(layer, "padding", (4, 4)),
     "stride": lambda layer: setattr(layer, "stride", (2, 2)),
 }
 CALLS = {

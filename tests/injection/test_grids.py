@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import attnzoo
 from tests.helpers import inject_random, tensors_of
+from tests.variants import slow
 
 SQUARE, WIDE, TALL = (64, 64), (32, 96), (96, 32)  # the last two have equally many tokens
 
@@ -163,7 +164,7 @@ def test_checkpointing_with_several_sizes_before_one_backward(name, reentrant):
     torch.testing.assert_close([weight.grad for weight in weights], list(want), rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["registers", "segformer"])
+@pytest.mark.parametrize("name", ["registers", slow("segformer")])
 def test_compiled_whole(name):
     model, by_hand = build(name)
     compiled = torch.compile(model, fullgraph=True, backend="eager")
@@ -179,7 +180,7 @@ def test_compiled_layer_by_layer():
         torch.testing.assert_close(model(x), by_hand(x))
 
 
-@pytest.mark.parametrize("name", ["deit", "segformer"])
+@pytest.mark.parametrize("name", ["deit", slow("segformer")])
 def test_onnx_with_a_free_size(name):
     onnxruntime = pytest.importorskip("onnxruntime")
     model, by_hand = build(name)
