@@ -62,7 +62,9 @@ def test_sites(run):
         "NCHW",
         "NHWC",
     }
-    assert "needs a 2-D map" in run("sites vit_tiny_patch16_224 --inject cbam")
+    vit = "sites vit_tiny_patch16_224 -m depth=1"
+    assert [row["skipped"] for row in run(f"{vit} --inject cbam --json")] == [None, None]
+    assert "excluded" in run(f"{vit} --inject cbam --exclude blocks.0.mlp")
     assert len(run("sites gran -m small=true --json")) == 4 + 2 + 1
 
 
