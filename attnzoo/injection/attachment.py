@@ -7,7 +7,7 @@ pickles carry it along. A stateless forward hook calls it, unless a guard's `for
 import dataclasses
 import enum
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +24,6 @@ from attnzoo.injection.places import Place  # pickles from 0.1 look for it here
 CHILD = "attnzoo"
 SOURCE = "source"
 """The attachment's child that knows the size of its grid."""
-AS_BEFORE = "earlier_sites"
-"""Marks a recipe whose model was cut back to the sites of an earlier release."""
 
 
 class Saved(enum.Enum):
@@ -52,14 +50,14 @@ class Attachment(Recorded):
     lacks_adapter = False
     """Set from when the block was loaded from a peft adapter's folder until the adapter is."""
 
-    def __init__(self, block: nn.Module, place: Place, recipe: dict[str, Any]) -> None:
+    def __init__(self, block: nn.Module, place: Place, recipe: recipes.Recipe) -> None:
         super().__init__()
         self.block = block
         self.place = place
         self.recipe = recipe
         self.enabled = True
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: object) -> object:
         """Nothing: a parent that runs all its children in turn must not apply the block twice."""
         return x
 
@@ -112,17 +110,17 @@ class Attachment(Recorded):
             self.block.follow_pruning(channels)
 
     def record(self) -> dict[str, Any]:
-        return recipes.describe(self.block, self.place, self.recipe)
+        return dict(recipes.describe(self.block, self.place, self.recipe))
 
     def conflict(self, saved: dict[str, Any]) -> str | None:
-        return recipes.conflict(saved, self.record(), self.place.path)
+        return recipes.conflict(cast(recipes.Record, saved), cast(recipes.Record, self.record()), self.place.path)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *rest)
         if self.is_new is not None:
             self.__dict__["last_load"] = Load(prefix, _saved(state_dict, prefix))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: Tensor | nn.Module) -> None:
         super().__setattr__(name, value)
         if name == "qconfig":
             quantisation.configure(self, value)
@@ -138,10 +136,10 @@ def _saved(state_dict: dict[str, Any], prefix: str) -> Saved:
     if state.is_meta:
         return Saved.CURRENT
     record = read_record(state)
-    return Saved.EARLIER if record.get(AS_BEFORE) or "grid" not in record["place"] else Saved.CURRENT
+    return Saved.EARLIER if record.get("earlier_sites") or "grid" not in record["place"] else Saved.CURRENT
 
 
-def call_attachment(module: nn.Module, args: Any, output: Any) -> Any:
+def call_attachment(module: nn.Module, args: tuple[object, ...], output: object) -> object:
     """The forward hook. Fusing tools copy it to layers that have no block, while the block stays in place."""
     attachment = module._modules.get(CHILD)
     if not isinstance(attachment, Attachment) or attends_in_forward(module):

@@ -6,7 +6,6 @@ The backbone is the host up to its last residual block. Whatever follows is a he
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from attnzoo.blocks.starts import is_at_start
 from attnzoo.injection.attachment import CHILD, attachments
 from attnzoo.injection.paths import lineage
+from attnzoo.injection.recipes import Description
 from attnzoo.utils import storage
 from attnzoo.utils.messages import first_few
 
@@ -73,7 +73,7 @@ def divide(host: nn.Module) -> tuple[set[str], dict[str, list[int]]]:
     return trained, {key: _fingerprint(t) for key, t in tensors.items() if key not in trained and t.is_floating_point()}
 
 
-def fitting(host: nn.Module, description: dict[str, Any], trained: dict[str, Tensor], source: str) -> dict[str, Tensor]:
+def fitting(host: nn.Module, description: Description, trained: dict[str, Tensor], source: str) -> dict[str, Tensor]:
     """The `trained` host tensors that `host` has a place for. Raises if its backbone is another."""
     saved, fingerprints = description["host_shapes"], description.get("fingerprints", {})
     tensors = host_tensors(host)

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from torch import nn
 
-from attnzoo.injection.attachment import AS_BEFORE, Saved, attachments
+from attnzoo.injection.attachment import Saved, attachments
 from attnzoo.injection.install import uninstall
 from attnzoo.utils.messages import first_few
 
@@ -38,5 +38,5 @@ def drop_new_sites(host: nn.Module, incompatible: _Incompatible) -> None:
     )
     incompatible.missing_keys[:] = [key for key in incompatible.missing_keys if not key.startswith(tuple(new.values()))]
     for attachment in earlier:
-        attachment.recipe[AS_BEFORE] = True
+        attachment.recipe["earlier_sites"] = True
     uninstall(host, new)

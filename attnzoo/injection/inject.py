@@ -8,7 +8,7 @@ from torch import nn
 from attnzoo import registry
 from attnzoo.blocks.base import RANKS
 from attnzoo.injection.earlier_sites import expect_earlier_weights
-from attnzoo.injection.install import build, install, refuse_distributed, refuse_offloaded
+from attnzoo.injection.install import Request, build, install, refuse_distributed, refuse_offloaded
 from attnzoo.injection.reasons import Reason
 from attnzoo.injection.selection import Selector
 from attnzoo.injection.sites import Site, Where, find_sites
@@ -31,7 +31,7 @@ def inject(
     exclude: Selector | None = None,
     where: Where = "branch",
     identity: bool = True,
-    example_input: Any = None,
+    example_input: object = None,
     **options: Any,
 ) -> ModelT:
     """`attnzoo.inject`, which documents the arguments, once any budget has become an R."""
@@ -59,7 +59,7 @@ def inject(
             f"inject takes spatial_dims from each site, and {first_few(others)} are not {asked}-D. Leave it out."
         )
     recipe = {**options, "identity": identity}
-    built = build(host, [(place, block, recipe) for place, _ in chosen.values()])
+    built = build(host, [Request(place, block, recipe) for place, _ in chosen.values()])
     if unfit:  # before installing, since a warning may be set to raise
         message = f"{registry.label(block)!r} goes to {len(built)} sites and skips {len(unfit)}. {_reasons(unfit)}"
         warnings.warn(f"{message} attnzoo.find_sites lists them all.", SkippedSitesWarning, stacklevel=3)

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from attnzoo import compat, registry
 from attnzoo.blocks import BUILT_IN, Ghost
+from attnzoo.blocks.base import Device
 from attnzoo.blocks.foreign import Blended
 from attnzoo.blocks.stack import Stack
 from attnzoo.injection import backbone, ears
@@ -19,13 +20,20 @@ from attnzoo.injection.grid_source import is_source_hook, source_of
 from attnzoo.injection.guard import FROZEN, guard, guard_carrier, unguard
 from attnzoo.injection.paths import Relative, lineage, shared_parent
 from attnzoo.injection.places import Place
+from attnzoo.injection.recipes import Options
 from attnzoo.registry import BlockSpec
 from attnzoo.tracing.inputs import as_inputs
 from attnzoo.tracing.operators import Observer
 from attnzoo.tracing.run import dry_run
 from attnzoo.utils.devices import free_bytes
 
-Request = tuple[Place, BlockSpec, dict[str, Any]]
+
+class Request(NamedTuple):
+    """One block to build."""
+
+    place: Place
+    block: BlockSpec
+    options: Options
 
 
 def refuse_distributed(model: nn.Module, action: str) -> None:
@@ -104,8 +112,11 @@ def uninstall(model: nn.Module, leaving: Collection[Attachment]) -> None:
     _hook_up(model, staying)
 
 
-def _create(block: BlockSpec, place: Place, options: dict[str, Any], **factory: Any) -> nn.Module:
-    return registry.create(block, place.channels, **{**options, "spatial_dims": place.spatial_dims}, **factory)
+def _create(
+    block: BlockSpec, place: Place, options: Options, device: Device, dtype: torch.dtype | None = None
+) -> nn.Module:
+    options = {**options, "spatial_dims": place.spatial_dims}
+    return registry.create(block, place.channels, device=device, dtype=dtype, **options)
 
 
 def _connect(model: nn.Module, attachment: Attachment) -> None:
@@ -143,7 +154,7 @@ def _nearest_weight(model: nn.Module, path: str) -> Tensor:
 
 
 def _weights_before(model: nn.Module, path: str) -> Iterator[Tensor]:
-    below: Any = None
+    below: nn.Module | None = None
     for ancestor in map(model.get_submodule, lineage(path)):
         children = [child for name, child in ancestor.named_children() if name != CHILD]
         children = [ancestor.get_submodule("base_layer")] if is_wrapper(ancestor) else children
@@ -155,7 +166,7 @@ def _weights_before(model: nn.Module, path: str) -> Iterator[Tensor]:
 
 def _check_memory(requests: Sequence[Request], weights: Sequence[Tensor]) -> None:
     """Build each distinct block on the meta device: bad options and sizes fail before any allocation."""
-    counts: dict[Any, int] = {}
+    counts: dict[tuple[int, ...], int] = {}
     needed: dict[torch.device, int] = {}
     for (place, block, options), weight in zip(requests, weights, strict=True):
         key = (place.channels, place.spatial_dims, id(block), id(options))
@@ -173,7 +184,7 @@ def _check_memory(requests: Sequence[Request], weights: Sequence[Tensor]) -> Non
 
 
 class _OutputShape(Observer):
-    shape: Any = None
+    shape: tuple[int, ...] | str | None = None
 
     def leave(self, path: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         self.shape = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__

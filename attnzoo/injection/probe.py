@@ -4,9 +4,8 @@ import dataclasses
 import functools
 import inspect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -20,7 +19,7 @@ from attnzoo.injection.places import Argument, Grid, Place
 from attnzoo.injection.reasons import Obstacle, Reason
 from attnzoo.injection.residuals import Residual, branch_ends
 from attnzoo.injection.skips import Receiver, Skip, Skips
-from attnzoo.tracing.inputs import as_inputs, guess_inputs
+from attnzoo.tracing.inputs import Inputs, as_inputs, guess_inputs
 from attnzoo.tracing.run import DryRunError, dry_run
 
 _REMEDY = "Pass example_input= (a shape, tensors or a dict of keywords), or pass a part of the model that runs alone."
@@ -55,11 +54,11 @@ Options = list[Option | Obstacle]
 class Probe:
     """Turns tensors of the graph into places, or into the reasons why they are none."""
 
-    def __init__(self, model: nn.Module, example_input: Any) -> None:
+    def __init__(self, model: nn.Module, example_input: object) -> None:
         self._model = model
         self._modules = dict(model.named_modules())
         if example_input is None:
-            candidates: Any = itertools.chain(guess_inputs(model, batch=2), guess_inputs(model, batch=1))
+            candidates: Iterable[Inputs] = itertools.chain(guess_inputs(model, batch=2), guess_inputs(model, batch=1))
         else:
             candidates = [as_inputs(model, example_input)]
         self.graph, self._inputs = dry_run(model, candidates, lambda: Graph(model), _REMEDY)

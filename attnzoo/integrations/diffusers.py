@@ -8,7 +8,7 @@ from diffusers.configuration_utils import ConfigMixin
 from diffusers.models.modeling_utils import ModelMixin
 from torch import Tensor, nn
 
-from attnzoo.injection import checkpoints, persistence
+from attnzoo.injection import checkpoints, state_dicts
 from attnzoo.injection.attachment import attachments
 from attnzoo.injection.backbone import is_attention
 from attnzoo.injection.checkpoints import RECIPE
@@ -47,7 +47,7 @@ def _load(
     shards = [state_dict] if state_dict else [checkpoints.attention_in(Path(file)) for file in files]
     saved = {key: value for shard in shards for key, value in shard.items() if key in homeless}
     result = original(kind, model, state_dict, files, source, [k for k in keys if k not in homeless], *args, **kwargs)
-    if len(persistence.restore(model, saved, str(source))) < max(sum(key.endswith(RECIPE) for key in saved), 1):
+    if len(state_dicts.restore(model, saved, str(source))) < max(sum(key.endswith(RECIPE) for key in saved), 1):
         raise notice.cannot_restore(str(source), model)
     return result
 

@@ -11,7 +11,7 @@ from peft.tuners import tuners_utils
 from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper, other
 from torch import Tensor, nn
 
-from attnzoo.injection import persistence
+from attnzoo.injection import state_dicts
 from attnzoo.injection.attachment import Attachment, attachment_of, attachments
 from attnzoo.injection.backbone import is_attention
 from attnzoo.integrations import notice
@@ -56,7 +56,7 @@ def restore(model: nn.Module, saved: State, source: str) -> list[Attachment]:
     configs = list(model.peft_config.values())  # type: ignore[operator]
     if len(configs) > 1 and not any(attachments(host)):
         raise RuntimeError(_own_model(f"{source} has attention, and this model's other adapters have none"))
-    restored = persistence.restore(host, tensors, source)
+    restored = state_dicts.restore(host, tensors, source)
     for attachment in restored:
         attachment.requires_grad_(not configs[-1].inference_mode)
     return restored

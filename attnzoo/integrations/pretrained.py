@@ -9,7 +9,7 @@ from transformers import modeling_utils
 from transformers.configuration_utils import PreTrainedConfig
 from transformers.modeling_utils import PreTrainedModel
 
-from attnzoo.injection import checkpoints, persistence
+from attnzoo.injection import checkpoints, state_dicts
 from attnzoo.injection.backbone import is_attention
 from attnzoo.injection.checkpoints import RECIPE
 from attnzoo.integrations import notice
@@ -74,6 +74,6 @@ def _restore(model: nn.Module, saved: dict[str, Tensor], source: str) -> int:
     base = f"{model.base_model_prefix}."  # either the model or the checkpoint may have a head around the base
     for add, remove in [("", ""), (base, ""), ("", base)]:
         tensors = {add + key.removeprefix(remove): value for key, value in saved.items()}
-        if restored := persistence.restore(model, tensors, source):
+        if restored := state_dicts.restore(model, tensors, source):
             return len(restored)
     return 0
