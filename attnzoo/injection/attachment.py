@@ -139,7 +139,7 @@ def _saved(state_dict: dict[str, Any], prefix: str) -> Saved:
     return Saved.EARLIER if record.get("earlier_sites") or "grid" not in record["place"] else Saved.CURRENT
 
 
-def call_attachment(module: nn.Module, args: tuple[object, ...], output: object) -> object:
+def call_attachment(module: nn.Module, args: tuple[object, ...], output: Any) -> Any:
     """The forward hook. Fusing tools copy it to layers that have no block, while the block stays in place."""
     attachment = module._modules.get(CHILD)
     if not isinstance(attachment, Attachment) or attends_in_forward(module):

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from attnzoo import registry
-from attnzoo.blocks.base import RANKS
+from attnzoo.blocks.options import RANKS
 from attnzoo.injection.earlier_sites import expect_earlier_weights
 from attnzoo.injection.install import Request, build, install, refuse_distributed, refuse_offloaded
 from attnzoo.injection.reasons import Reason

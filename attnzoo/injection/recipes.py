@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from typing import Any, TypedDict, cast
 
 from torch import nn
@@ -19,7 +20,7 @@ SavedPlace = dict[str, Any]
 
 
 class _Built(TypedDict):
-    block: str | list[list[Any]] | None
+    block: str | Sequence[tuple[str, Options]] | None
     """A registered name, each name and its options in a stack, or None if the block had no name."""
     options: Options
 
