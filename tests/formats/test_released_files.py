@@ -10,7 +10,7 @@ import torch
 import attnzoo
 from attnzoo import sr
 from attnzoo.sr import checkpoints
-from tests.formats.hybrid import Hybrid
+from tests.formats.hybrid import Hybrid, Placements
 from tests.helpers import randomise, tiny_resnet
 
 HERE = Path(__file__).parent
@@ -84,3 +84,9 @@ def test_state_dict_of_a_host_that_has_more_sites_now(identity):
     fewer = attnzoo.inject(Hybrid(), "cbam", identity=identity, exclude="mlp").state_dict()
     with pytest.raises(RuntimeError, match="Missing key"):
         attnzoo.inject(Hybrid(), "cbam", identity=identity).load_state_dict(fewer)
+
+
+def test_grid_skip_and_stack():
+    x, y = safetensors.torch.load_file(HERE / "placements_expected.safetensors").values()
+    model = attnzoo.load(Placements().eval(), HERE / "placements-v2.safetensors")
+    torch.testing.assert_close(model(x), y)
