@@ -184,11 +184,11 @@ def require_registered(block: BlockSpec | None, user: str) -> None:
         raise ValueError(f"{user} uses the block {block!r}. First import the code that registers it (or use --import).")
 
 
-def name_of(block: BlockSpec) -> str | list[list[Any]] | None:
+def name_of(block: BlockSpec) -> str | list[tuple[str, dict[str, Any]]] | None:
     """The name under which `block` is registered, if any. For a list, each member's name and options."""
     if members := _members(block):
-        named = [[name_of(member), options] for member, options in members]
-        return named if all(name for name, _ in named) else None
+        named = [(name, options) for member, options in members if isinstance(name := name_of(member), str)]
+        return named if len(named) == len(members) else None
     if isinstance(block, str):
         return block
     return next((name for name, factory in _factories.items() if factory is block), None)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from attnzoo import registry
 from attnzoo.injection import persistence
 from attnzoo.injection.lifecycle import injected
+from attnzoo.injection.recipes import Description
 from attnzoo.integrations import spandrel
 from attnzoo.sr import version_1
 from attnzoo.sr.models import Network, create_model
@@ -75,7 +76,7 @@ def describe(network: nn.Module) -> dict[str, Any]:
     return {**network.config, "attention": block and registry.name_of(block)}
 
 
-def pack(network: nn.Module) -> tuple[dict[str, Any] | None, dict[str, Tensor]]:
+def pack(network: nn.Module) -> tuple[Description | None, dict[str, Tensor]]:
     """The description of the injection, if there is one, and all the weights."""
     return persistence.pack(network) if injected(network) else (None, network.state_dict())
 
