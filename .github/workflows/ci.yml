@@ -36,7 +36,7 @@ jobs:
         include:
           - { name: macOS, os: macos-latest, python: "3.12" }
           - { name: Windows, os: windows-latest, python: "3.12" }
-          - { name: Newest Python, python: "3.14" }
+          - { name: Newest Python, python: "3.14" } # onnxruntime, which the tests need, has no build for 3.15
           - { name: Oldest versions, python: "3.10", resolution: lowest-direct }
           - { name: Next torch, python: "3.12", preview: true }
     steps:
