@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import attnzoo
 from attnzoo.comparing.candidates import PLAIN, Candidate
 from attnzoo.comparing.comparison import Comparison, Metric, Result
 from attnzoo.comparing.costs import Costs, Meter, Metering
@@ -38,7 +37,7 @@ class Study:
 
     def facts(self, **own: object) -> dict[str, object]:
         """All that must be the same for two trials to belong together."""
-        facts = {**own, "the model": model_digest(self.hosts.plain()), "attnzoo's version": attnzoo.__version__}
+        facts = {**own, "the model": model_digest(self.hosts.plain())}
         for other in self.processes.meet(lambda: facts):
             if differing := [name for name in facts if other.get(name) != facts[name]]:
                 raise ValueError(f"The processes disagree about {differing[0]}. Give each of them the same.")
