@@ -50,10 +50,11 @@ def check_labelled(host):
     if sites:
         args = (torch.rand(host["input_shape"]), *host.get("extra_args", []))
         assert check_host(model, args, "se") == len(inner)
-        if any(site.skipped is None for site in attnzoo.find_sites(model, "cbam")):
+        if layouts := {site.layout for site in attnzoo.find_sites(model, "cbam") if site.skipped is None}:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", attnzoo.SkippedSitesWarning)
-                check_host(model, args, "cbam")
+                # A head that reads the class token ignores the last layer's patches.
+                check_host(model, args, "cbam", once="NLC" not in layouts)
     return first, len(inner) - first, len(sites) - len(inner)
 
 
