@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from attnzoo.integrations.patching import follow_imports as _follow_imports
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load on first use, so that the command line answers without waiting for torch.
 _EXPORTS = {
