@@ -10,7 +10,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from attnzoo.ops import layout, moments, resampling
-from attnzoo.ops.convolution import convolve, keeps_size, result_dtype
+from attnzoo.ops.convolution import MOST_WITHOUT_LIBRARY, convolve, keeps_size, result_dtype
 from attnzoo.ops.dispatch import REWRITES, Conditions, Form, Map, Op
 from attnzoo.ops.gating import mean, mean_and_max_along
 from attnzoo.ops.safety import Conv, tensors_of
@@ -29,7 +29,7 @@ def _outweighs_weights(x: Tensor) -> bool:
     return x.numel() // x.shape[1] >= x.shape[1] // 16
 
 
-@_rewrite(layout.for_convolutions, devices={"cpu"}, takes=lambda x: x.ndim > 3, worthwhile=_outweighs_weights)
+@_without_layers(layout.for_convolutions, devices={"cpu"}, takes=lambda x: x.ndim > 3, worthwhile=_outweighs_weights)
 def _channels_last(x: Tensor) -> Tensor:
     """The CPU library would reorder any other format at every layer."""
     return layout.dense(x, True)
@@ -83,6 +83,19 @@ def _suits_linear(x: Tensor, layer: Conv, relu: bool = False) -> bool:
 def _as_linear(x: Tensor, layer: Conv, relu: bool = False) -> Tensor:
     weight, bias = tensors_of(layer)
     return F.linear(x.movedim(1, -1).contiguous(), weight.flatten(1), bias).movedim(-1, 1)
+
+
+def _suits_plane(x: Tensor, layer: Conv, relu: bool = False) -> bool:
+    """A batch of short signals with one channel."""
+    is_short = x.ndim == 3 and len(x) > 1 and x.numel() <= MOST_WITHOUT_LIBRARY and result_dtype(x).itemsize > 2
+    return is_short and not relu and x.shape[1] == layer.out_channels == 1 and keeps_size(layer, layer.kernel_size[0])
+
+
+@_rewrite(convolve, devices={"cpu"}, takes=_suits_plane, smallest=512, compiles=False)
+def _as_plane(x: Tensor, layer: Conv, relu: bool = False) -> Tensor:
+    """As the rows of a lone image, which torch convolves without preparing the CPU library."""
+    weight, bias = tensors_of(layer)
+    return F.conv2d(x.reshape(1, 1, len(x), -1), weight.unsqueeze(2), bias, padding=(0, *layer.padding)).view(x.shape)
 
 
 def _is_halved(fine: Tensor, coarse: Tensor, layer: Conv) -> bool:

@@ -10,6 +10,7 @@ from attnzoo.blocks.base import Block
 from attnzoo.blocks.layers import Gate, conv, zero_if
 from attnzoo.blocks.options import odd
 from attnzoo.blocks.placement import Device
+from attnzoo.ops.convolution import convolve
 from attnzoo.ops.gating import mean, scale, shared
 from attnzoo.ops.layout import space_of
 
@@ -48,4 +49,4 @@ class ECA(Block):
     def forward(self, x: Tensor) -> Tensor:
         y = shared(self.check(x))
         means = mean(y, space_of(x))
-        return scale(y, self.channel_gate(self.conv(means.view(-1, 1, self.channels)).view(means.shape)))
+        return scale(y, self.channel_gate(convolve(means.view(-1, 1, self.channels), self.conv).view(means.shape)))

@@ -10,6 +10,9 @@ from attnzoo import compat
 from attnzoo.ops.dispatch import operation
 from attnzoo.ops.safety import CONVOLUTIONS, Conv, is_stock, tensors_of
 
+MOST_WITHOUT_LIBRARY = 20480
+"""Up to this size, torch keeps a lone sample from its CPU library."""
+
 
 def result_dtype(x: Tensor) -> torch.dtype:
     """The dtype that a convolution of `x` computes in, under autocast or not."""

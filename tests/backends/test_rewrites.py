@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from attnzoo.ops import dispatch
 from attnzoo.ops.convolution import convolve
 from attnzoo.ops.resampling import mean_of_difference, pad_to
 from tests import literal
@@ -16,6 +17,17 @@ from tests.helpers import EXACT, sample
 def test_pointwise_layer_on_a_strip(options, relu):
     layer, x = nn.Conv2d(8, 6, 1, dtype=torch.float64, **options), sample(2, 8, 40, 1)
     torch.testing.assert_close(convolve(x, layer, relu), layer(x).relu() if relu else layer(x), **EXACT)
+
+
+@pytest.mark.parametrize("relu", [False, True])
+@pytest.mark.parametrize("options", [{}, {"stride": 2}, {"padding_mode": "circular"}, {"out_channels": 2}], ids=str)
+def test_a_batch_of_signals_with_one_channel(options, relu):
+    layer = nn.Conv1d(1, **{"out_channels": 1, **options}, kernel_size=5, padding=2, dtype=torch.float64)
+    x = sample(90, 1, 7).transpose(0, 2)
+    with dispatch.recording() as chosen:
+        got = convolve(x, layer, relu)
+    torch.testing.assert_close(got, layer(x).relu() if relu else layer(x), **EXACT)
+    assert [form.name for form in chosen] == ([] if options or relu else ["as_plane"])
 
 
 @pytest.mark.parametrize(("size", "coarse"), [(1, (4, 5)), (1, (2, 3)), (3, (4, 5))])

@@ -13,7 +13,7 @@ from attnzoo.backends.autograd import is_training
 from attnzoo.backends.convolutions import Options
 from attnzoo.backends.passes import converted
 from attnzoo.backends.slices import by_slices, enlarged_by_slices
-from attnzoo.ops.convolution import convolve, is_dense_3, keeps_size, result_dtype
+from attnzoo.ops.convolution import MOST_WITHOUT_LIBRARY, convolve, is_dense_3, keeps_size, result_dtype
 from attnzoo.ops.dispatch import Deferred, Form, Map
 from attnzoo.ops.enlarged import convolve_enlarged
 from attnzoo.ops.gating import Axes, mean
@@ -23,7 +23,6 @@ _CPU = frozenset({"cpu"})
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16)
 # With AMX the library multiplies bfloat16 several times as fast as vectors can.
 _HAS_MATRIX_UNITS = bool(torch.cpu.get_capabilities().get("amx_bf16"))
-_MOST_WITHOUT_LIBRARY = 20480
 
 # Below these sizes, launching from Python costs more than it saves. Inference saves fewer passes over the map,
 # and a lone product gains only through huge pages.
@@ -83,7 +82,7 @@ def _takes_slices(x: Tensor, layer: Conv, relu: bool = False) -> bool:
 
 def _slices_gain(x: Tensor, layer: Conv, relu: bool = False) -> bool:
     """Torch keeps its fast library from a lone volume of modest size. Elsewhere that is as fast, with less memory."""
-    is_modest = x.ndim == 5 and len(x) == 1 and x.shape[:4].numel() <= _MOST_WITHOUT_LIBRARY
+    is_modest = x.ndim == 5 and len(x) == 1 and x.shape[:4].numel() <= MOST_WITHOUT_LIBRARY
     return is_modest and result_dtype(x).itemsize > 2 and _is_large(x, layer)
 
 
