@@ -8,15 +8,22 @@ from attnzoo.utils import plotting, storage
 from attnzoo.utils.tables import count, mebibytes, printable
 
 if TYPE_CHECKING:
-    from attnzoo.comparing.comparison import Comparison
+    from attnzoo.comparing.comparison import Comparison, Result
 
 _PANELS: list[tuple[str, str, Callable[[float], str]]] = [
     ("added_params", "Added parameters", count),
     ("added_macs", "Added MACs", count),
-    ("median_ms", "Median time (ms)", milliseconds),
+    ("median_ms", "Time (ms)", milliseconds),
     ("peak_bytes", "Peak memory (MiB)", mebibytes),
 ]
 _MARKERS = "osD^v<>P"
+
+
+def _cost(row: "Result", key: str, baseline: "Result") -> float:
+    """A machine's speed drifts from one candidate to the next, so only the time that each adds can be compared."""
+    if key == "median_ms":
+        return (baseline.costs.median_ms or 0) + (row.costs.added_ms or 0)
+    return getattr(row.costs, key) or 0
 
 
 def plot_costs(comparison: "Comparison", path: storage.StrPath) -> None:
@@ -26,7 +33,7 @@ def plot_costs(comparison: "Comparison", path: storage.StrPath) -> None:
         grid = figure.subplots(1, len(panels), sharey=True)
         colours = [plotting.COLOURS[-1 if row.is_baseline else 0] for row in rows]
         for axes, (key, title, show) in zip(grid, panels, strict=True):
-            values = [getattr(row.costs, key) or 0 for row in rows]
+            values = [_cost(row, key, rows[0]) for row in rows]
             spread = [(row.costs.iqr_ms or 0) / 2 for row in rows] if key == "median_ms" else None
             bars = axes.barh(range(len(rows)), values, 0.7, xerr=spread, color=colours, error_kw={"linewidth": 0.7})
             axes.bar_label(bars, list(map(show, values)), padding=2, fontsize=6)
@@ -42,7 +49,7 @@ def plot_scores(comparison: "Comparison", path: storage.StrPath) -> None:
     baseline, metric = comparison.baseline, comparison.metric
     assert baseline and baseline.score is not None and metric
     rows = [row for row in comparison if row.scores]
-    panels = [("params", "Parameters"), ("macs", "MACs"), ("median_ms", "Median time (ms)")]
+    panels = [("params", "Parameters"), ("macs", "MACs"), ("median_ms", "Time (ms)")]
     panels = panels if baseline.costs.median_ms else panels[:2]
     with plotting.figure(path, 8, max(3.2, 0.9 + 0.19 * len(rows))) as figure:
         grid = figure.subplots(1, len(panels), sharey=True)
@@ -50,7 +57,7 @@ def plot_scores(comparison: "Comparison", path: storage.StrPath) -> None:
             axes.axhline(baseline.score, color=plotting.COLOURS[-1], linewidth=0.7, linestyle="--")
             marks = []
             for index, row in enumerate(rows):
-                cost, colour = getattr(row.costs, key), plotting.COLOURS[-1 if row.is_baseline else index % 6]
+                cost, colour = _cost(row, key, baseline), plotting.COLOURS[-1 if row.is_baseline else index % 6]
                 marker = _MARKERS[(index if row.is_baseline else index // 6) % len(_MARKERS)]
                 fill = "none" if row.is_baseline else colour
                 marks += axes.plot(cost, row.score, marker, color=colour, markerfacecolor=fill, markersize=5)

@@ -186,3 +186,12 @@ def test_killed_and_shared_out_comparisons_give_the_same_table(tmp_path):
 def test_a_mistake_stops_before_any_trial(keywords, message):
     with pytest.raises((ValueError, TypeError), match=message):
         attnzoo.compare(**{"build": tiny_resnet, "blocks": ["se"], "score": pytest.fail, **QUICK, **keywords})
+
+
+def test_plotted_times_leave_out_the_machines_drift(tmp_path):
+    result = attnzoo.compare(tiny_resnet, ["se"], **QUICK)
+    for row, (median, added) in zip(result, [(21.0, 0.0), (19.7, 0.6)], strict=True):
+        row.costs.median_ms, row.costs.added_ms = median, added
+    result.save(tmp_path / "plot.svg")
+    labels = (tmp_path / "plot.svg").read_text()
+    assert "<!-- 21.6 -->" in labels and "<!-- 19.7 -->" not in labels
