@@ -12,6 +12,8 @@ _T = TypeVar("_T")
 def progress_bar(show: bool = True) -> Progress:
     """A bar that appears only on a terminal or in a notebook, and leaves nothing behind."""
     console = Console(stderr=True)
+    is_shown = show and (console.is_terminal or console.is_jupyter)
+    console.quiet = not is_shown  # rich 13 ends a disabled bar with an empty line
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -21,7 +23,7 @@ def progress_bar(show: bool = True) -> Progress:
         transient=True,
         redirect_stdout=False,
         refresh_per_second=2,
-        disable=not (show and (console.is_terminal or console.is_jupyter)),
+        disable=not is_shown,
     )
 
 
