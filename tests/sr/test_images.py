@@ -71,7 +71,9 @@ def test_several_frames_are_refused(suffix, tmp_path):
     ("name", "mode", "options"),
     [
         ("a.avif", "RGB", {"quality": 95, "speed": 10}),
-        ("a.tif", "YCbCr", {}),
+        pytest.param(
+            "a.tif", "YCbCr", {}, marks=pytest.mark.skipif(Image.__version__ < "13", reason="needs Pillow 13")
+        ),
         ("a.tif", "YCbCr", {"compression": "tiff_lzw"}),
         ("a.tif", "YCbCr", {"compression": "jpeg", "quality": 95}),
         ("a.tif", "LAB", {}),
