@@ -51,10 +51,11 @@ class GC(Block):
         self.choose(fusion=fusion)
 
     def forward(self, x: Tensor) -> Tensor:
-        weights = self.score(self.check(x).movedim(1, -1)).flatten(1).softmax(1)
+        positions = self.check(x).flatten(2).transpose(1, 2)
+        weights = self.score(positions).flatten(1).softmax(1)
         self.pooling(weights.view(_with_channels(x.shape, 1)))
         # As a row: with a column of weights, torch's batched product is ten times as slow on the CPU.
-        context = self.mlp(torch.bmm(weights.to(x.dtype).unsqueeze(1), x.flatten(2).mT).view(_pooled(x.shape)))
+        context = self.mlp(torch.bmm(weights.to(x.dtype).unsqueeze(1), positions).view(_pooled(x.shape)))
         return x * self.channel_gate(context) if self.scales else x + context
 
 

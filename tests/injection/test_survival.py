@@ -135,7 +135,10 @@ def test_onnx_at_another_size(name, tmp_path):
 def test_jit_trace_and_fx(name):
     model = inject_random(tiny_resnet(blocks=1), name, where="output")
     other = torch.randn(1, 3, 19, 17)
-    torch.testing.assert_close(torch.jit.trace(model, X)(other), model(other), rtol=1e-4, atol=1e-4)
+    traced = torch.jit.trace(model, X)
+    torch.testing.assert_close(traced(other), model(other), rtol=1e-4, atol=1e-4)
+    unknown_to_core_ml = {"aten::view_as", "aten::movedim"}
+    assert not unknown_to_core_ml & {node.kind() for node in traced.inlined_graph.nodes()}
     model = inject_random(tiny_resnet(blocks=1), name)
     torch.testing.assert_close(torch.fx.symbolic_trace(model)(other), model(other))
 
