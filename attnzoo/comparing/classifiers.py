@@ -19,7 +19,6 @@ from attnzoo.comparing.hosts import Hosts
 from attnzoo.comparing.study import Study
 from attnzoo.comparing.trials import Settings, Trial
 from attnzoo.injection import persistence
-from attnzoo.injection.lifecycle import injected
 from attnzoo.utils import storage
 from attnzoo.utils.processes import Processes
 from attnzoo.utils.tables import to_json
@@ -149,7 +148,7 @@ def _train(study: Study, rows: Sequence[Result], folders: ClassFolders, trainer:
         accuracy, trial.notes["loss"] = trainer.score(model, folders.final.scoring)
         if trial.seed == seeds[0]:
             file(trial).parent.mkdir(parents=True, exist_ok=True)
-            _save(model, file(trial))
+            storage.write(file(trial), "injection", *persistence.pack(model))
         return accuracy
 
     for row in rows:
@@ -161,16 +160,6 @@ def _train(study: Study, rows: Sequence[Result], folders: ClassFolders, trainer:
     study.run(trials, work, is_kept=lambda trial: trial.seed != seeds[0] or file(trial).exists())
     for row in rows:
         row.file = file(row.trials[0]) if seeds[0] in row.scores else None
-
-
-def _save(model: nn.Module, path: Path) -> None:
-    """A baseline's file has no sites, and `attnzoo.load` opens it all the same."""
-    if injected(model):
-        persistence.save(model, path)
-        return
-    state = model.state_dict()
-    description = {"host": type(model).__name__, "host_shapes": storage.shapes(state), "attention_only": False}
-    storage.write(path, "injection", description | {"sites": []}, state)
 
 
 def _keep(source: Path, target: Path, about: Mapping[str, object]) -> None:

@@ -36,6 +36,7 @@ def save(model: nn.Module, path: storage.StrPath, *, attention_only: bool = Fals
     Args:
         attention_only: Leave out the host's weights, except those that were trained, such as a new head.
     """
+    require_attachments(unwrap(model), "save")
     description, tensors = pack(model)
     if attention_only:
         trained, fingerprints = backbone.divide(unwrap(model))
@@ -68,9 +69,8 @@ def lacks_host(path: storage.StrPath) -> bool:
 
 
 def pack(model: nn.Module) -> tuple[Description, State]:
-    """The description and the tensors of a whole injected model."""
+    """The description and the tensors of a whole model. One without blocks has no sites, and loads all the same."""
     host = unwrap(model)
-    require_attachments(host, "save")
     tensors = dict(host.state_dict())
     description: Description = {
         "host": type(host).__name__,
