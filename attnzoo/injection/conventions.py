@@ -29,6 +29,9 @@ class Kind(enum.Enum):
         return self in (Kind.PADDING, Kind.PAIRS, Kind.KEEP)
 
 
+KINDS = {kind.name: kind for kind in Kind}
+
+
 class Mask(NamedTuple):
     kind: Kind
     value: object

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from attnzoo.injection import polarity
-from attnzoo.injection.conventions import Kind, Mask
+from attnzoo.injection.conventions import KINDS, Kind, Mask
 from attnzoo.injection.places import Place
 
 EARS = "_attnzoo_ears"
@@ -28,7 +28,6 @@ _KNOWN_NAMES = {
 }
 _AMONG_KEYWORDS = ("is_causal", "cu_seq_lens_q")
 _TWO_STREAMS = {"decoder_attention_mask", "pixel_values"}
-_KINDS = {kind.name: kind for kind in Kind}
 
 _Argument = tuple[str, int | None]
 """A name, and a position unless it is a keyword only."""
@@ -69,7 +68,7 @@ class Ears:
 
         masks, declared, sure = [], False, False
         for argument, name in self.masks:
-            kind, value = _KINDS[name], given(argument)
+            kind, value = KINDS[name], given(argument)
             declared, sure = declared or kind not in (Kind.CAUSAL, Kind.BOUNDS), sure or kind.is_sure
             if value is not None and value is not False:
                 masks.append(Mask(kind, value, f"{argument[0]} of {type(module).__name__}"))

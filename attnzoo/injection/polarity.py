@@ -12,13 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from attnzoo import compat
-from attnzoo.injection.conventions import Kind, Mask, flags, is_triangular, sequences
+from attnzoo.injection.conventions import KINDS, Kind, Mask, flags, is_triangular, sequences
 from attnzoo.tracing.inputs import Inputs
 from attnzoo.tracing.operators import Observer
 from attnzoo.tracing.run import real_run
 
 _READINGS = (Kind.KEEP, Kind.PADDING)
-_KINDS = {kind.name: kind for kind in Kind}
 _BATCH_AND_LENGTH = ((0, 1), (0, 2), (1, 0))
 _ROUNDING = 1e-6
 
@@ -40,7 +39,7 @@ def settled(mask: Mask, call: Call, learnt: dict[str, str]) -> Mask:
     form = f"{mask.source}, {value.ndim} axes, {'float' if value.is_floating_point() else 'flags'}"
     if form not in learnt and not (torch.compiler.is_compiling() or compat.is_tracing() or compat.is_intercepted()):
         learnt.update({form: kind.name} if (kind := _try_out(mask, value, call)) else {})
-    kind = _KINDS[learnt[form]] if form in learnt else mask.kind
+    kind = KINDS[learnt[form]] if form in learnt else mask.kind
     return Mask(kind, flags(value) if kind is Kind.PADDING else value, mask.source)
 
 
