@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from attnzoo.injection.paths import lineage, within
+from attnzoo.injection.paths import is_outermost, lineage, within
 from attnzoo.injection.probe import Options, Probe
 from attnzoo.injection.residuals import Residual, find_residuals
 from attnzoo.injection.skips import Skip, Skips
@@ -60,9 +60,7 @@ def _on_residuals(probe: Probe, where: Where) -> list[Candidate]:
 def _narrow(probe: Probe, candidates: list[Candidate], targeted: list[str]) -> list[Candidate]:
     """For each outermost target: the sites that it names, else those inside it, else its own output."""
     matched = set(targeted)
-    inside: dict[str, list[Candidate]] = {
-        path: [] for path in targeted if not path or not within(path.rpartition(".")[0], matched)
-    }
+    inside: dict[str, list[Candidate]] = {path: [] for path in targeted if is_outermost(path, matched)}
     for candidate in candidates:
         for path in inside.keys() & lineage(candidate.name):
             inside[path].append(candidate)

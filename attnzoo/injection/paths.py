@@ -21,6 +21,11 @@ def within(path: str, roots: Container[str]) -> bool:
     return any(above in roots for above in lineage(path))
 
 
+def is_outermost(path: str, among: Container[str]) -> bool:
+    """Whether no module above the one at `path` is `among` these."""
+    return not path or not within(path.rpartition(".")[0], among)
+
+
 def shared_parent(path: str, other: str) -> str:
     """The innermost module that holds, or is, both."""
     return next(above for above in lineage(path) if within(other, {above}))

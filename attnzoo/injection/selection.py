@@ -8,7 +8,7 @@ from torch import nn
 
 from attnzoo.injection.adapters import is_wrapper
 from attnzoo.injection.attachment import CHILD
-from attnzoo.injection.paths import lineage, within
+from attnzoo.injection.paths import is_outermost, lineage
 from attnzoo.utils.messages import first_few, suggest
 
 _Rule = str | type[nn.Module] | Callable[..., bool]
@@ -25,12 +25,7 @@ def select(model: nn.Module, selector: Selector | None, argument: str) -> list[s
 def select_outermost(model: nn.Module, selector: Selector) -> list[str]:
     """Likewise, without what a rule matches inside its own matches, as "layer*" does."""
     modules = _host_modules(model)
-    matched = {
-        path
-        for found in _matches(modules, selector, "targets")
-        for path in found
-        if not path or not within(path.rpartition(".")[0], found)
-    }
+    matched = {path for found in _matches(modules, selector, "targets") for path in found if is_outermost(path, found)}
     return [path for path in modules if path in matched]
 
 
