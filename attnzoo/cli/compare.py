@@ -113,10 +113,11 @@ def _is_classifier(model: "nn.Module", shape: tuple[int, ...] | None, size: int 
     """Whether the model gives a row of scores for each image."""
     import torch
 
-    from attnzoo.comparing.classifier_hosts import input_channels, logits_of
+    from attnzoo.comparing.classifier_hosts import logits_of
     from attnzoo.profiling.budget import count_on
     from attnzoo.sr.pretrained import Pretrained
     from attnzoo.sr.upscalers import evaluating, like_weights
+    from attnzoo.tracing.inputs import input_channels
 
     if hasattr(model, "get_classifier") or isinstance(model, Pretrained):
         return not isinstance(model, Pretrained)

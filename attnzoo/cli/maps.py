@@ -100,7 +100,7 @@ def _prepare(network: "nn.Module", pixels: object, shape: tuple[int, ...]) -> "t
     from torchvision.transforms import functional
 
     from attnzoo.sr import Network
-    from attnzoo.tracing.inputs import configured_sizes
+    from attnzoo.tracing.inputs import configured_sizes, input_channels
 
     shown = torch.tensor(pixels).permute(2, 0, 1).expand(3, -1, -1)[None] / 255
     if shape:
@@ -116,8 +116,7 @@ def _prepare(network: "nn.Module", pixels: object, shape: tuple[int, ...]) -> "t
         return shown, shown
     config = {**_IMAGENET, **getattr(network, "pretrained_cfg", {})}
     mean, std = (torch.tensor(config[name]).view(-1, 1, 1) for name in ("mean", "std"))
-    first = next((layer for layer in network.modules() if isinstance(layer, torch.nn.Conv2d)), None)
-    if (shape[0] if len(shape) == 3 else getattr(first, "in_channels", 3)) != 1:
+    if (shape[0] if len(shape) == 3 else input_channels(network)) != 1:
         return shown, (shown - mean) / std
     grey = functional.rgb_to_grayscale(shown)
     return grey.expand_as(shown), (grey - mean.mean()) / std.mean()

@@ -13,6 +13,7 @@ from attnzoo.injection import backbone
 from attnzoo.injection.lifecycle import injected
 from attnzoo.profiling.count import profile
 from attnzoo.sr.upscalers import evaluating, like_weights
+from attnzoo.tracing.inputs import input_channels
 
 PARTS = ("head", "norms", "everything")
 """How much of a host can be trained. Each includes those before it."""
@@ -45,10 +46,6 @@ def head_of(model: nn.Module) -> nn.Module:
     if not layers:
         raise ValueError(f"{type(model).__name__} has no linear layer to serve as its head. Give it get_classifier().")
     return layers[-1]
-
-
-def input_channels(model: nn.Module) -> int:
-    return next((layer.in_channels for layer in model.modules() if isinstance(layer, nn.Conv2d)), 3)
 
 
 def parameter_groups(model: nn.Module) -> dict[str, list[nn.Parameter]]:

@@ -93,6 +93,11 @@ def _width(layer: Any) -> int:
     return layer.embed_dim if isinstance(layer, nn.MultiheadAttention) else layer.input_size
 
 
+def input_channels(model: nn.Module) -> int:
+    """The channels of the images that the model takes, going by its first 2-D convolution."""
+    return next((layer.in_channels for layer in model.modules() if isinstance(layer, nn.Conv2d)), 3)
+
+
 def configured_sizes(model: nn.Module, rank: int) -> Iterator[tuple[int, ...]]:
     """The input sizes that the model's attributes and configuration name."""
     config = getattr(model, "config", None)
