@@ -70,10 +70,9 @@ class Skips:
                     if _inside(join, call) and all(self._leads_to(reader, join) for reader in readers):
                         found.append(Receiver(call, key, source, whole))
         if join.operator == "cat":
-            takers = [(call, key) for call, key in reversed(join.taken_by)]
             found += [
                 Receiver(call, key, join, skip.channels)
-                for call, key in takers
+                for call, key in reversed(join.taken_by)
                 if self._readers[join] and all(_inside(reader, call) for reader in self._readers[join])
             ]
         return found
